@@ -1,0 +1,1 @@
+"""Findings about a DAG repository, made without running a task."""

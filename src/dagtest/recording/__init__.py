@@ -1,0 +1,1 @@
+"""HTTP recordings: the file format, matching and scrubbing."""

@@ -1,0 +1,1 @@
+"""Output made from plain data: terminal text, coverage, HTML and diffs."""

@@ -1,0 +1,139 @@
+"""What a run gives back, as plain data."""
+
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, Literal, NamedTuple
+
+from dagtest.errors import DagtestError, did_you_mean
+
+FAILED_STATES = ("failed", "upstream_failed")
+
+
+class Interval(NamedTuple):
+    start: datetime
+    end: datetime
+
+
+@dataclass(frozen=True)
+class ScheduledRun:
+    logical_date: datetime | None
+    data_interval: Interval | None
+    run_after: datetime
+
+
+@dataclass
+class Request:
+    """An HTTP request that DAG code made, scrubbed of secrets. `status` is None if no reply came."""
+
+    method: str
+    url: str
+    body: str | bytes | None
+    status: int | None
+    task_id: str | None
+
+
+@dataclass(frozen=True)
+class Email:
+    to: list[str]
+    subject: str
+    body: str
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of virtual time in which a task held a worker, or waited without one."""
+
+    kind: Literal["running", "up_for_retry", "up_for_reschedule", "deferred", "awaiting_input"]
+    try_number: int
+    start: datetime
+    end: datetime
+
+
+@dataclass(frozen=True)
+class TaskShape:
+    operator: str
+    downstream: list[str]
+    trigger_rule: str
+    mapped: bool
+    ways: list[str]
+    """The ways out: a branch's downstream ids, or a short circuit's "continue" and "skip". Else empty."""
+
+
+@dataclass(frozen=True)
+class DagShape:
+    dag_id: str
+    file: str | None
+    """Relative to the project's root. None for a DAG that is not in the dags folder."""
+    schedule: str
+    tasks: dict[str, TaskShape]
+
+
+@dataclass(repr=False)
+class TaskRun:
+    task_id: str
+    map_index: int = -1
+    state: str | None = None
+    tries: int = 0
+    output: Any = None
+    xcoms: dict[str, Any] = field(default_factory=dict)
+    error: BaseException | None = None
+    traceback: str = ""
+    """The error's traceback without Airflow's frames."""
+    log: str = ""
+    rendered: dict[str, Any] = field(default_factory=dict)
+    requests: list[Request] = field(default_factory=list)
+    callbacks: list[str] = field(default_factory=list)
+    emails: list[Email] = field(default_factory=list)
+    instances: list["TaskRun"] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
+    ran: bool = False
+    """Whether the task's own code ran: not for a stub, nor for a try that `fail` replaced."""
+    stubbed: bool = False
+    ways_taken: list[str] = field(default_factory=list)
+    """Which of `TaskShape.ways` the task took."""
+
+    @property
+    def name(self) -> str:
+        return self.task_id if self.map_index < 0 else f"{self.task_id}[{self.map_index}]"
+
+    def __repr__(self) -> str:
+        return f"<TaskRun {self.name}: {self.state}>"
+
+
+@dataclass(repr=False)
+class Run:
+    dag_id: str
+    run_type: str
+    state: str
+    logical_date: datetime | None
+    data_interval: Interval | None
+    started: datetime
+    elapsed: timedelta
+    shape: DagShape
+    tasks: dict[str, TaskRun]
+    order: list[str]
+    requests: list[Request] = field(default_factory=list)
+    callbacks: list[str] = field(default_factory=list)
+    triggered: list["Run"] = field(default_factory=list)
+    """Every run that this one led to, directly or not, in the order in which they started."""
+    reason: str = ""
+    """Why the run failed, where no task's error says it."""
+
+    @property
+    def states(self) -> dict[str, str | None]:
+        return {task_id: task.state for task_id, task in self.tasks.items()}
+
+    @property
+    def failed(self) -> bool:
+        """Whether the run or one of its tasks failed. Airflow calls a run a success if only its leaves are."""
+        return self.state == "failed" or any(
+            each.state in FAILED_STATES for task in self.tasks.values() for each in task.instances or [task]
+        )
+
+    def __getitem__(self, task_id: str) -> TaskRun:
+        if task_id not in self.tasks:
+            raise DagtestError(f"DAG {self.dag_id!r} has no task {task_id!r}. {did_you_mean(str(task_id), self.tasks)}")
+        return self.tasks[task_id]
+
+    def __repr__(self) -> str:
+        return f"<Run {self.dag_id}: {self.state}>"

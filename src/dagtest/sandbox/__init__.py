@@ -1,0 +1,1 @@
+"""What keeps a run away from the real world: environment, database, clock and network."""
