@@ -1,6 +1,7 @@
 """Variables, connections and pools, from fixture files or a test, in the form that Airflow reads."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -61,8 +62,8 @@ class _Values:
     def add(self, prefix: str, key: str, value: Any) -> None:
         name = prefix + key.upper()
         text = _variable(value) if prefix == VARIABLE else _connection(key, value)
-        # Airflow 3.2 and later keep names like _team___key for teams, and hide them from other look-ups.
-        if not key or "=" in key or "\0" in key + text or (key.startswith("_") and "___" in key[2:]):
+        # Airflow 3.2 keeps names like _team___key for teams, and hides them from other look-ups.
+        if not key or "=" in key or "\0" in key + text or re.fullmatch("_[^_]+___.+", key):
             raise ValueError(f"no environment variable can carry {key!r}: its name or value has =, NUL or _team___")
         if len((name + text).encode()) > MAX_BYTES:
             raise ValueError(f"{key!r} is over 128 KiB, the most that an environment variable can carry")
