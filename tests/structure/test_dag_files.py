@@ -1,0 +1,1 @@
+from dagtest.checks import test_dag_file  # noqa: F401
