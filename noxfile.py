@@ -1,0 +1,164 @@
+"""`nox` runs every gate, `nox -j auto` on every core. `nox -s "tests(3.4.1)" -- -k NAME` picks a version and tests."""
+
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2026.12.24"
+nox.options.default_venv_backend = "uv"
+nox.options.reuse_venv = "yes"
+
+PYTHON = "3.11"
+SECOND_PYTHON = "3.13"
+
+# Each version with the limits that it needs beyond its own metadata. Without them it installs, but cannot run a task.
+AIRFLOW = {
+    "2.10.5": ["cryptography<47"],
+    "2.11.2": ["cryptography<47"],
+    "3.0.6": ["cryptography<47", "fastapi<0.118", "cadwyn<6"],
+    "3.1.8": ["cryptography<47"],
+    "3.2.2": ["fastapi<0.137", "cadwyn==7.0.0", "svcs<26"],
+    "3.3.2": [],
+    "3.4.1": [],
+}
+NEWEST = list(AIRFLOW)[-1]
+BENCHED = ["2.11.2", NEWEST]
+TOOLS = "constraints/tools.txt"
+REPORTS = Path("build/reports")
+COVERAGE = Path("build/coverage").absolute()
+
+
+def for_each(versions):
+    return nox.parametrize("airflow", [nox.param(version, id=version) for version in versions])
+
+
+def install(session, airflow, *more):
+    session.install("-r", "requirements.txt", "-c", f"constraints/airflow-{airflow}.txt", *more)
+
+
+def measured_pytest(session, data, measure, *args):
+    """Runs pytest under coverage.py, which follows it into child processes."""
+    shutil.rmtree(COVERAGE / data, ignore_errors=True)
+    (COVERAGE / data).mkdir(parents=True)
+    session.run("coverage", "run", f"--data-file={COVERAGE / data / '.coverage'}", *measure, "-m", "pytest", *args)
+
+
+def run_tests(session, airflow, name, *, everything):
+    install(session, airflow)
+    if session.posargs:
+        session.run("pytest", "--override-ini=testpaths=tests", *session.posargs)
+        return
+    gate = ["--dagtest-cov", "--dagtest-cov-fail-under=100", f"--dagtest-report={REPORTS / name}"]
+    measured_pytest(session, f"dags/{name}", ["--branch", f"--source={Path('dags').absolute()}"], "-q", *gate)
+    chosen = [] if everything else ["-m", "not any_airflow"]
+    measured_pytest(session, f"package/{name}", ["--source=dagtest"], "-q", "tests/harness", "tests/fidelity", *chosen)
+
+
+@nox.session(allow_parallel=True)
+def lint(session):
+    """Style, the package's one-way layers, and the workflows if actionlint is installed."""
+    session.install("-c", TOOLS, "ruff", "import-linter")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": "src"})
+    if shutil.which("actionlint"):
+        session.run("actionlint", external=True)
+    else:
+        session.warn("actionlint is not installed, so the workflows were not checked.")
+
+
+@nox.session(python=PYTHON, allow_parallel=True)
+def types(session):
+    """mypy on the package."""
+    install(session, NEWEST, "-c", TOOLS, "mypy", "types-PyYAML")
+    session.run("mypy")
+
+
+@nox.session(python=PYTHON, allow_parallel=True)
+@for_each(reversed(AIRFLOW))  # The newest takes longest, so it starts first.
+def tests(session, airflow):
+    """The DAGs' tests and dagtest's own, on one Airflow version."""
+    run_tests(session, airflow, airflow, everything=airflow == NEWEST)
+
+
+@nox.session(python=SECOND_PYTHON, download_python="never", allow_parallel=True)
+def second_python(session):
+    """The tests on the newest Airflow with a newer Python, where that is installed."""
+    run_tests(session, NEWEST, f"python{SECOND_PYTHON}", everything=False)
+
+
+@nox.session
+def coverage(session):
+    """Combines the versions: every line and branch of dags/, and 90% of the package's lines."""
+    session.install("-c", f"constraints/airflow-{NEWEST}.txt", "coverage")
+    for part, least in {"dags": 100, "package": 90}.items():
+        data = f"--data-file={COVERAGE / part / '.coverage'}"
+        folders = sorted(path for path in (COVERAGE / part).glob("*") if path.is_dir())
+        if not folders:
+            session.error("There is nothing to combine. Run `nox -s tests` first.")
+        session.run("coverage", "combine", "--quiet", "--keep", data, *folders)
+        session.run("coverage", "report", data, f"--fail-under={least}")
+
+
+@nox.session(python=PYTHON)
+def diff(session):
+    """How the same tests behaved from each Airflow version to the next. Differences do not fail it."""
+    session.install("-c", f"constraints/airflow-{NEWEST}.txt", "-e", ".")
+    reports = [path for version in AIRFLOW if (path := REPORTS / version / "runs.json").exists()]
+    for older, newer in itertools.pairwise(reports):
+        session.run("dagtest", "diff", older, newer, success_codes=[0, 1])
+
+
+@nox.session(default=False, venv_backend="none")
+def lock(session):
+    """Renews the lock files in constraints/. Arguments go to `uv pip compile`."""
+    compile_ = ["uv", "pip", "compile", "--quiet", "--universal", f"--python-version={PYTHON}", "--upgrade"]
+    compile_ += ["--no-header", "--no-annotate", "--no-emit-package=dagtest", *session.posargs]
+    wanted = Path(session.create_tmp()) / "wanted.in"
+    for version, limits in AIRFLOW.items():
+        wanted.write_text("\n".join([f"apache-airflow=={version}", *limits]))
+        session.run(*compile_, "requirements.txt", "-c", wanted, "-o", f"constraints/airflow-{version}.txt")
+    wanted.write_text("import-linter\nmypy\nruff\ntypes-PyYAML\n")
+    session.run(*compile_, "--no-deps", wanted, "-o", TOOLS)
+
+
+@nox.session(python=PYTHON, default=False)
+def record(session):
+    """Renews the examples' happy paths from the live services that are only read."""
+    install(session, NEWEST)
+    # weather_dashboard is left out, because it posts.
+    happy_paths = {"find_activity": "test_each_run_adds_a_line"}
+    if {"AIRFLOW_CONN_MY_GITHUB_CONN", "AIRFLOW_CONN_BIGDATACLOUD_CONN"} <= os.environ.keys():
+        happy_paths["find_the_iss"] = "test_finds_the_station_once_a_commit_asks"
+    else:
+        session.warn("find_the_iss is left out: set AIRFLOW_CONN_MY_GITHUB_CONN and AIRFLOW_CONN_BIGDATACLOUD_CONN.")
+    for dag_id, test in happy_paths.items():
+        # dagtest never records over a written file, so it is put aside until a recording has taken its place.
+        recording = Path(f"fixtures/http/{dag_id}/default.yaml")
+        aside = recording.rename(recording.with_suffix(".old"))
+        try:
+            session.run("pytest", "--dagtest-record", f"tests/runs/test_{dag_id}.py::{test}")
+        finally:
+            if recording.exists():
+                aside.unlink()
+            else:
+                aside.rename(recording)
+
+
+@nox.session(python=PYTHON, default=False)
+@for_each(AIRFLOW)
+def fidelity(session, airflow):
+    """Compares dagtest with a real scheduler. Needs PostgreSQL's server programs."""
+    install(session, airflow)
+    session.run("python", "tests/fidelity/record.py", *session.posargs)
+
+
+@nox.session(python=PYTHON, default=False)
+@for_each(BENCHED)
+def bench(session, airflow):
+    """Times dagtest beside its peers."""
+    install(session, airflow)
+    session.run("python", "benchmarks/bench.py", *session.posargs)
