@@ -1,0 +1,96 @@
+"""Which names and shapes mark a secret, and the spellings in which a known secret turns up."""
+
+import base64
+import functools
+import re
+from html.entities import codepoint2name
+
+REDACTED = "REDACTED"
+
+# Names are compared in lower case and without separators, so X-Api-Key, api_key and apiKey are one.
+_WORDS = "password|passwd|passphrase|secret|token|credentials?|authorization|cookie|jwt|apikey|privatekey"
+_KEYS = (
+    "api|access|secret|private|account|subscription|licen[sc]e|app|application|auth|client|consumer|signing"
+    "|encryption|master|shared|session|functions|service|developer|customer|fernet|admin|write"
+)
+_SECRET = re.compile(
+    rf"(?:{_WORDS}|signature|assertion|(?:{_KEYS})key|accesskeyid|sess(?:ion)?id|codeverifier|connectionstring"
+    r"|secret(?:string|binary|value)|(?:password|token)(?:hash|value|confirmation)|keyfiledict|samlresponse)\d*$"
+    r"|^x?(?:auth|authentication|pw|pwd|pass|otp|appid|csrf|xsrf|bearer)$"
+)
+_CURSOR = re.compile(
+    r"(?:page|paging|pagination|next|prev|previous|continuation|continue|cursor|sync|delta|skip|scroll|resume"
+    r"|forward|backward|start|starting|idempotency|request)token$"
+)
+_SECRET_SETTING = re.compile(rf"{_WORDS}|webhook|serviceaccount|(?:key|dsn)$|^(?:gh|github|gitlab)?pat$")
+_ORDINARY_SETTING = re.compile(
+    r"(?:(?<!webhook)ur[il]|endpoint|type|name|id|path|file|prefix|header|method|backend|arn|ttl|expiry|seconds"
+    r"|(?:s3|gcs|object|bucket|file|partition|sort|primary|foreign|unique|project|cache|xcom|public|host)key)$"
+)
+_COMMON_WORDS = {"password", "postgres", "username", "database", "localhost", "redacted", "default", "airflow"}
+
+SHAPES = re.compile(
+    r"(?<![\w-])(?:eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+|gh[pousr]_\w{30,}|github_pat_\w{30,}|xox[abprs]-[\w-]{10,}"
+    r"|A[KS]IA[A-Z0-9]{16}\b|[sr]k_live_\w{16,})"
+    r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[^-]|-(?!-))*+-----END [A-Z ]{0,20}PRIVATE KEY-----"
+)
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"%[0-9a-f]{2}|[^a-z0-9]", "", name.lower())
+
+
+@functools.lru_cache(maxsize=4096)
+def is_secret_field(name: str) -> bool:
+    """Whether a header, or a field of a body or query, holds a secret. A paging token is none."""
+    bare = _bare(name)
+    return bool((_SECRET.search(bare) and not _CURSOR.search(bare)) or re.search(r"(?i)[_.-](pwd|pass|auth)$", name))
+
+
+def is_secret_setting(name: str) -> bool:
+    """Whether a variable or a connection's extra holds a secret. Their names are freer: `stripe_key`, `token_prod`."""
+    bare = _bare(name)
+    return is_secret_field(name) or bool(_SECRET_SETTING.search(bare) and not _ORDINARY_SETTING.search(bare))
+
+
+def looks_random(value: str, shortest: int = 8) -> bool:
+    return len(value) >= 16 or (len(value) >= shortest and any(map(str.isdigit, value)) and not value.isdigit())
+
+
+def is_distinctive(secret: str) -> bool:
+    """Whether `secret` is unlikely to turn up in ordinary data by chance."""
+    if secret.isalpha() or secret.isdigit():
+        return len(secret) >= 8 and secret.lower() not in _COMMON_WORDS
+    return len(secret) >= 6
+
+
+def encodings(secret: str) -> set[str]:
+    """`secret` as it reads in bytes taken for Latin-1, and inside base64 at each of the three alignments."""
+    raw = secret.encode(errors="replace")
+    found = {secret, raw.decode("latin-1"), raw.hex(), secret.encode("utf-16-le", "replace").decode("latin-1")[:-1]}
+    for shift in range(3):
+        encoded = base64.b64encode(bytes(shift) + raw).decode()
+        found.add(encoded[(0, 2, 3)[shift] : (shift + len(raw)) * 4 // 3])
+    return found | {form.replace("+", "-").replace("/", "_") for form in found - {secret}}
+
+
+@functools.lru_cache(maxsize=1024)
+def spellings(secret: str) -> re.Pattern[str]:
+    """Matches `secret` with any of its characters escaped as URLs, JSON, Python or XML do it."""
+    pattern = "".join(char if char.isascii() and char.isalnum() else _escapes(char) for char in secret)
+    if len(secret) < 12:  # Not inside a longer word or number. An escape such as %3D or \n is no part of a word.
+        pattern = rf"(?:(?<![A-Za-z0-9])|(?<=%[0-9A-Fa-f]{{2}})|(?<=\\[nrt])){pattern}(?![A-Za-z0-9])"
+    return re.compile(pattern)
+
+
+def _escapes(char: str) -> str:
+    utf8, utf16 = char.encode(errors="replace"), char.encode("utf-16-be", "replace")
+    named = {" ": r"\+", "\n": r"\\{1,4}n", "\r": r"\\{1,4}r", "\t": r"\\{1,4}t", "'": "&apos;"}
+    forms = [
+        "".join(f"%(?:25)?{byte:02x}" for byte in utf8),
+        "".join(rf"\\{{1,4}}x{byte:02x}" for byte in utf8),
+        "".join(rf"\\{{1,4}}u{unit}" for unit in utf16.hex(" ", 2).split()),
+        f"&#0*{ord(char)};|&#x0*{ord(char):x};|&{codepoint2name.get(ord(char), '#')};",
+        *([named[char]] if char in named else []),
+    ]
+    return rf"(?:(?i:{'|'.join(forms)})|\\{{0,7}}{re.escape(char)})"
