@@ -1,0 +1,123 @@
+"""The flags for DAG coverage and the report."""
+
+import argparse
+import json
+from collections.abc import Generator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from dagtest.errors import DagtestError
+
+if TYPE_CHECKING:
+    from dagtest.engine.harness import Harness
+
+
+def add_options(parser: pytest.Parser) -> None:
+    add = parser.getgroup("dagtest").addoption
+    add("--dagtest-cov", action="store_true", help="show which tasks and branches of each DAG the tests ran")
+    add("--dagtest-cov-fail-under", type=percentage, metavar="N", help="fail if DAG coverage is under N percent")
+    add("--dagtest-report", type=Path, metavar="DIR", help="write index.html, summary.md and runs.json there")
+
+
+def percentage(text: str) -> float:
+    if not 0 <= (number := float(text.removesuffix("%"))) <= 100:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 100")
+    return number
+
+
+def register(config: pytest.Config, harness: "Harness") -> None:
+    option = config.option
+    wanted = option.dagtest_cov or option.dagtest_cov_fail_under is not None or option.dagtest_report
+    if wanted and not option.collectonly:
+        config.pluginmanager.register(_Sender(harness))
+        if not hasattr(config, "workerinput"):
+            config.pluginmanager.register(_Receiver(config, harness))
+
+
+class _Sender:
+    """Puts each test's record on its last pytest report, which xdist carries to the controller from any machine."""
+
+    def __init__(self, harness: "Harness") -> None:
+        self._harness = harness
+        self._outcome, self._message = "passed", ""
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        from dagtest.report.records import Recorder
+
+        report = yield
+        if report.when == "setup":
+            self._outcome, self._message = "passed", ""
+        if self._outcome not in ("failed", "error"):
+            if report.failed:
+                crash = getattr(report.longrepr, "reprcrash", None)
+                self._outcome = "failed" if report.when == "call" else "error"
+                self._message = crash.message if crash else report.longreprtext
+            elif hasattr(report, "wasxfail"):
+                self._outcome = "xfailed" if report.skipped else "xpassed"
+            elif report.skipped:
+                self._outcome = "skipped"
+        if report.when == "teardown":
+            recorder = Recorder(self._harness.scrubber, self._harness.project.root)
+            record = recorder.test(item.nodeid, self._outcome, self._message, self._harness.runs)
+            report.dagtest_record = json.dumps(record)
+        return report
+
+
+class _Receiver:
+    """Gathers the records, and turns them into coverage and the report at the end."""
+
+    def __init__(self, config: pytest.Config, harness: "Harness") -> None:
+        self._config, self._harness = config, harness
+        self._tests: dict[str, dict[str, Any]] = {}
+        self._lines: list[str] = []
+        self._fault = ""
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if record := vars(report).pop("dagtest_record", None):
+            self._tests[report.nodeid] = json.loads(record)
+        elif report.when not in ("setup", "call", "teardown"):
+            self.pytest_collectreport(report)
+
+    def pytest_collectreport(self, report: pytest.CollectReport | pytest.TestReport) -> None:
+        """A test file that did not import, or a worker that crashed, is a failure too."""
+        if report.failed:
+            from dagtest.report.records import Recorder
+
+            recorder = Recorder(self._harness.scrubber, self._harness.project.root)
+            self._tests[report.nodeid] = recorder.test(report.nodeid, "error", report.longreprtext, [])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus == pytest.ExitCode.INTERRUPTED and not session.testsfailed:
+            return
+        try:
+            self._finish()
+        except DagtestError as error:
+            self._fault = str(error)
+        if self._fault and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def _finish(self) -> None:
+        from dagtest.report import coverage, files, records
+
+        option = self._config.option
+        report = records.document(self._harness.shapes(), [self._tests[name] for name in sorted(self._tests)])
+        dags, least = coverage.measure(report), option.dagtest_cov_fail_under
+        if option.dagtest_cov or least is not None:
+            self._lines += coverage.lines(dags)
+        if option.dagtest_report:
+            directory = self._config.invocation_params.dir / option.dagtest_report.expanduser()
+            files.write(directory, report)
+            self._lines.append(f"Report: {directory / 'index.html'}")
+        if least and (reached := coverage.percent(dags.values()) if dags else 0) < least:
+            raise DagtestError(f"DAG coverage is {int(reached * 10) / 10:g}%, under the required {least:g}%.")
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._lines:
+            terminalreporter.section("DAG coverage" if self._lines[1:] else "dagtest")
+            terminalreporter.line("\n".join(self._lines))
+        if self._fault:
+            terminalreporter.line(f"FAIL: {self._fault}", red=True, bold=True)

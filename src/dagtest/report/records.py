@@ -1,0 +1,137 @@
+"""Runs as scrubbed JSON data: what workers send to the controller, and what `runs.json` holds."""
+
+import dataclasses
+import json
+import math
+import re
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import date, time
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dagtest.errors import DagtestError
+from dagtest.results import DagShape, Run, TaskRun
+
+if TYPE_CHECKING:
+    from dagtest.recording.scrub import Scrubber
+
+FORMAT_VERSION = 1
+MAX_DEPTH = 40
+
+Record = dict[str, Any]
+
+
+class Recorder:
+    """Makes records that hold no secret, and no folder that is particular to this checkout or this process."""
+
+    def __init__(self, scrubber: "Scrubber", root: Path | None = None) -> None:
+        self._scrubber = scrubber
+        self._folders = {tempfile.gettempdir(): "/tmp"} | ({str(root): "<project>"} if root else {})
+        longest_first = "|".join(map(re.escape, sorted(self._folders, key=len, reverse=True)))
+        self._folder = re.compile(rf"(?<![\w.-])(?:{longest_first})(?![\w.-])")
+
+    def test(self, name: str, outcome: str, message: str, runs: Iterable[Run]) -> Record:
+        flat = [(each, None if each is run else run.dag_id) for run in runs for each in (run, *run.triggered)]
+        return {
+            "name": self._text(name),
+            "outcome": outcome,
+            "message": self._text(message),
+            "runs": [self._run(run, cause) for run, cause in flat],
+        }
+
+    def _run(self, run: Run, cause: str | None) -> Record:
+        in_order = dict.fromkeys([*run.order, *run.tasks])
+        return {
+            "dag_id": run.dag_id,
+            "run_type": run.run_type,
+            "triggered_by": cause,
+            "state": run.state,
+            "failed": run.failed,
+            "reason": self._text(run.reason),
+            "logical_date": self._plain(run.logical_date),
+            "data_interval": self._plain(run.data_interval),
+            "started": run.started.isoformat(),
+            "elapsed": run.elapsed.total_seconds(),
+            "callbacks": run.callbacks,
+            "requests": self._plain([request for request in run.requests if request.task_id is None]),
+            "shape": dataclasses.asdict(run.shape),
+            "tasks": {name: self._task(run.tasks[name]) for name in in_order if name in run.tasks},
+        }
+
+    def _task(self, task: TaskRun) -> Record:
+        xcoms = {key: value for key, value in task.xcoms.items() if key != "return_value"}
+        raw = {"output": task.output, "xcoms": xcoms, "rendered": task.rendered, "emails": task.emails}
+        return {
+            "name": task.name,
+            "state": task.state,
+            "tries": task.tries,
+            "ran": task.ran,
+            "stubbed": task.stubbed,
+            "ways_taken": task.ways_taken,
+            "callbacks": task.callbacks,
+            "spans": self._plain(task.spans),
+            **{name: self._scrubber.data(self._plain(value)) for name, value in raw.items()},
+            "requests": self._plain(task.requests),
+            "error": None if task.error is None else self._text(f"{type(task.error).__name__}: {task.error}"),
+            "traceback": self._text(task.traceback),
+            "log": self._text(task.log),
+            "instances": [self._task(instance) for instance in task.instances],
+        }
+
+    def _text(self, text: str) -> str:
+        return self._scrubber.text(self._plain(text))
+
+    def _plain(self, value: Any, holders: tuple[int, ...] = ()) -> Any:
+        if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
+            return value
+        if isinstance(value, str):
+            return self._folder.sub(lambda match: self._folders[match[0]], value)
+        if isinstance(value, bytes):
+            return self._plain(value.decode(errors="backslashreplace"))
+        if isinstance(value, date | time):
+            return value.isoformat()
+        if id(value) in holders or len(holders) > MAX_DEPTH:
+            return "..."
+        holders = (*holders, id(value))
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        if isinstance(value, Mapping):
+            return {self._plain(str(key)): self._plain(each, holders) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._plain(each, holders) for each in value]
+        if isinstance(value, set | frozenset):
+            return sorted((self._plain(each, holders) for each in value), key=repr)
+        return self._plain(str(value))
+
+
+def document(shapes: Iterable[DagShape], tests: Sequence[Record]) -> Record:
+    """The content of `runs.json`. A run keeps its own `shape` only where that is not the one under `dags`."""
+    dags = {shape.dag_id: dataclasses.asdict(shape) for shape in shapes}
+    tests = sorted(tests, key=lambda test: test["name"])
+    for run in (run for test in tests for run in test["runs"]):
+        # A file may make its DAG only with a test's variables.
+        if run["shape"]["file"] and dags.setdefault(run["dag_id"], run["shape"]) == run["shape"]:
+            run["shape"] = None
+    airflow = version("apache-airflow")
+    return {"version": FORMAT_VERSION, "airflow": airflow, "dags": dict(sorted(dags.items())), "tests": tests}
+
+
+def shape_of(run: Record, report: Record) -> Record:
+    return run["shape"] or report["dags"][run["dag_id"]]
+
+
+def load(path: Path) -> Record:
+    """Read a `runs.json`, given the file or its folder."""
+    path = path / "runs.json" if path.is_dir() else path
+    try:
+        report = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise DagtestError(f"{path} cannot be read: {error}. `pytest --dagtest-report=DIR` writes one.") from None
+    match report:
+        case {"version": int(found)} if found > FORMAT_VERSION:
+            raise DagtestError(f"{path} has format version {found}, which needs a newer dagtest.")
+        case {"version": int(), "airflow": str(), "dags": dict(), "tests": list()}:
+            return report
+    raise DagtestError(f"{path} is not a runs.json. `pytest --dagtest-report=DIR` writes one.")
