@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import tempfile
 from pathlib import Path
 
 import nox
@@ -13,6 +14,9 @@ nox.options.reuse_venv = "yes"
 
 PYTHON = "3.11"
 SECOND_PYTHON = "3.13"
+# pyenv offers only the versions that are switched on.
+for folder in Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser().glob(f"versions/{SECOND_PYTHON}.*/bin"):
+    os.environ["PATH"] += f"{os.pathsep}{folder}"
 
 # Each version with the limits that it needs beyond its own metadata. Without them it installs, but cannot run a task.
 AIRFLOW = {
@@ -25,7 +29,7 @@ AIRFLOW = {
     "3.4.1": [],
 }
 NEWEST = list(AIRFLOW)[-1]
-BENCHED = ["2.11.2", NEWEST]
+EACH_MAJOR = ["2.11.2", NEWEST]
 TOOLS = "constraints/tools.txt"
 REPORTS = Path("build/reports")
 COVERAGE = Path("build/coverage").absolute()
@@ -49,12 +53,16 @@ def measured_pytest(session, data, measure, *args):
 def run_tests(session, airflow, name, *, everything):
     install(session, airflow)
     if session.posargs:
-        session.run("pytest", "--override-ini=testpaths=tests", *session.posargs)
+        session.run(
+            "pytest", "--override-ini=testpaths=tests/unit tests/structure tests/runs tests/harness", *session.posargs
+        )
         return
     gate = ["--dagtest-cov", "--dagtest-cov-fail-under=100", f"--dagtest-report={REPORTS / name}"]
     measured_pytest(session, f"dags/{name}", ["--branch", f"--source={Path('dags').absolute()}"], "-q", *gate)
     chosen = [] if everything else ["-m", "not any_airflow"]
-    measured_pytest(session, f"package/{name}", ["--source=dagtest"], "-q", "tests/harness", "tests/fidelity", *chosen)
+    measured_pytest(session, f"package/{name}", ["--source=dagtest"], "-q", "tests/harness", *chosen)
+    # The scheduler cases are a project of their own, with their own dags folder.
+    measured_pytest(session, f"package/{name}-fidelity", ["--source=dagtest"], "-q", "tests/fidelity")
 
 
 @nox.session(allow_parallel=True)
@@ -88,6 +96,26 @@ def tests(session, airflow):
 def second_python(session):
     """The tests on the newest Airflow with a newer Python, where that is installed."""
     run_tests(session, NEWEST, f"python{SECOND_PYTHON}", everything=False)
+
+
+@nox.session(python=PYTHON, reuse_venv=False, allow_parallel=True)
+@for_each(EACH_MAJOR)
+def installs(session, airflow):
+    """A newcomer's way in, beside a bare Airflow: from a wheel and from a git URL, through init to a green pytest."""
+    session.install("-c", f"constraints/airflow-{airflow}.txt", "apache-airflow")
+    built = Path(session.create_tmp()).absolute()
+    session.run("uv", "build", "--quiet", "--wheel", f"--out-dir={built}", external=True)
+    unmoved = f"from importlib.metadata import version; assert version('apache-airflow') == {airflow!r}"
+    for source in (next(built.glob("*.whl")), f"git+{Path.cwd().as_uri()}"):
+        session.install("--reinstall-package=dagtest", str(source))
+        with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+            session.run("python", "-c", unmoved)
+            session.run("dagtest", "init")
+            session.run("pytest", "-q")
+            session.run("dagtest", "new", "first_dag")
+            session.run("dagtest", "init")
+            session.run("pytest", "-q", "tests/structure", "--dagtest-report=report")
+            session.run("dagtest", "run", "first_dag")
 
 
 @nox.session
@@ -157,7 +185,7 @@ def fidelity(session, airflow):
 
 
 @nox.session(python=PYTHON, default=False)
-@for_each(BENCHED)
+@for_each(EACH_MAJOR)
 def bench(session, airflow):
     """Times dagtest beside its peers."""
     install(session, airflow)

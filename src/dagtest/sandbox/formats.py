@@ -42,7 +42,7 @@ def read(path: Path) -> Any:
         if not text.strip():
             return None
         if path.suffix == ".json":
-            return json.loads(text, object_pairs_hook=_unique, parse_int=Bare, parse_float=Bare)
+            return json.loads(text, object_pairs_hook=_unique, parse_int=Bare, parse_float=Bare, parse_constant=Bare)
         return _unique(_env_pairs(text)) if path.name.endswith(".env") else _Yaml().read(text)
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8 text. Save it as UTF-8") from None
@@ -50,7 +50,7 @@ def read(path: Path) -> Any:
         raise ValueError("it is nested too deeply") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = re.sub(r"'[^']{2,}'", "...", str(error.problem))
+        problem = re.sub(r"(alias|anchor|handle) '.*", r"\1", str(error.problem))
         raise ValueError(f"line {line}: {problem}. Check the indentation, and put the value in quotes") from None
     except (yaml.YAMLError, OSError) as error:
         raise ValueError(str(error)) from None

@@ -1,6 +1,7 @@
 """Variables, connections and pools, from fixture files or a test, in the form that Airflow reads."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -65,7 +66,7 @@ class _Values:
         # Airflow 3.2 keeps names like _team___key for teams, and hides them from other look-ups.
         if not key or "=" in key or "\0" in key + text or re.fullmatch("_[^_]+___.+", key):
             raise ValueError(f"no environment variable can carry {key!r}: its name or value has =, NUL or _team___")
-        if len((name + text).encode()) > MAX_BYTES:
+        if len(os.fsencode(name + text)) > MAX_BYTES:
             raise ValueError(f"{key!r} is over 128 KiB, the most that an environment variable can carry")
         if self.env.setdefault(name, text) != text:
             raise ValueError(f"{key!r} and {self.origins[name]} differ, and both become {name}. Keep one")
