@@ -268,10 +268,10 @@ def _body_fields(body: bytes | None, headers: Headers) -> dict[str, Any]:
     if not body:
         return {}
     text = as_text(body, charset(headers))
-    if text is None or re.search("[\0-\x08\ud800-\udfff]", text):
+    if not text or re.search("[\0-\x08\ud800-\udfff]", text):
         return {"base64": base64.encodebytes(body).decode()}
     try:
-        value = json.loads(text) if text[0] in "{[" else None
+        value = json.loads(text) if text.startswith(("{", "[")) else None
         json.dumps(value, ensure_ascii=False).encode()  # YAML cannot hold half of a surrogate pair.
         for spacing in _LAYOUTS if value is not None and _is_shallow(value, MAX_DEPTH - 10) else ():
             layout = spacing + " unicode" * (not text.isascii()) + " newline" * text.endswith("\n")

@@ -5,6 +5,7 @@ import difflib
 import functools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -69,22 +70,23 @@ class Player:
 
     def __init__(self, exchanges: Iterable[Exchange]) -> None:
         self._queues: dict[str, _Queue] = {}
-        # Outlines with blanks, by the lengths and then the text of their fixed ends, so that none is searched for.
-        self._blanks: dict[tuple[int, int], dict[tuple[str, str], list[tuple[str, _Queue]]]] = {}
+        with_blanks: list[tuple[str, _Queue]] = []
         by_name = Scrubber()
         for exchange in exchanges:
             request = exchange.request
             if (key := outline(request)) not in self._queues:
                 self._queues[key] = _Queue()
                 body = request.body and by_name.body(request.body, [])
-                self._add_blanks(outline(replace(request, url=by_name.text(request.url), body=body)), self._queues[key])
+                blanked = outline(replace(request, url=by_name.text(request.url), body=body))
+                # A blank may stand for a JSON number, or for part of a host, which is in lower case.
+                blanked = blanked.replace(f'"{REDACTED}"', REDACTED).replace(REDACTED.lower(), REDACTED)
+                with_blanks += [(blanked, self._queues[key])] * (REDACTED in blanked)
             self._queues[key].exchanges.append(exchange)
-
-    def _add_blanks(self, key: str, queue: _Queue) -> None:
-        key = key.replace(f'"{REDACTED}"', REDACTED).replace(REDACTED.lower(), REDACTED)  # A number; part of a host.
-        if REDACTED in key:
-            start, *_, end = key.split(REDACTED)
-            self._blanks.setdefault((len(start), len(end)), {}).setdefault((start, end), []).append((key, queue))
+        # Each is filed under its rarest part, so that a request is compared with few.
+        counts = Counter(part for blanked, _ in with_blanks for part in _parts(blanked))
+        self._blanks: dict[str, list[tuple[str, _Queue]]] = {}
+        for entry in with_blanks:
+            self._blanks.setdefault(min(_parts(entry[0]), key=counts.__getitem__), []).append(entry)
 
     def take(self, request: Sent) -> Exchange | None:
         whole = outline(request)
@@ -94,18 +96,17 @@ class Player:
         return None
 
     def _fill_blanks(self, key: str) -> _Queue | None:
-        fits = [
-            (len(pattern), queue)
-            for (start, end), by_ends in self._blanks.items()
-            for pattern, queue in by_ends.get((key[:start], key[len(key) - end :]), ())
-            if _fits(pattern, key)
-        ]
-        return max(fits, key=lambda fit: fit[0])[1] if fits else None
+        fits = [entry for part in _parts(key) for entry in self._blanks.get(part, ()) if _fits(entry[0], key)]
+        return max(fits, key=lambda entry: (len(entry[0]), entry[0]))[1] if fits else None
 
     def unplayed(self) -> list[Exchange]:
         return [
             each for queue in self._queues.values() for each in queue.exchanges[queue.position + bool(queue.plays) :]
         ]
+
+
+def _parts(key: str) -> set[str]:
+    return {part for part in [*key.split("\n"), *re.findall(r"\w+", key)] if REDACTED not in part}
 
 
 def _fits(pattern: str, key: str) -> bool:

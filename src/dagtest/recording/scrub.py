@@ -24,7 +24,8 @@ _FIELDS = [
     re.compile(r"""(?i)\b(?P<name>authorization|cookie): (?P<value>(?:\w+ (?=\S{8})|[\w.-]+=)[^\r\n"'\\]+)"""),
 ]
 # In prose and source code a name proves little ("token: expired", "token=conn.password"), so the value counts too.
-_LOOSE_FIELD = re.compile(rf"""{_NAME}(?P<sign>=|: ?| = )(?=(?P<value>[^\s&;,"'<>(){{}}\[\]\\]{{1,4096}}+)(?![(\[]))""")
+_LOOSE_NAME = re.compile(rf"{_NAME}(?P<sign>=|: ?| = )")
+_LOOSE_VALUE = re.compile(r"""(?P<value>[^\s&;,"'<>(){}\[\]\\]{1,4096}+)(?![(\[])""")
 _CREDENTIALS = re.compile(r"(?i)\b(?P<name>bearer|basic) (?P<value>[\w.~+/=-]{8,})")
 _USERINFO = re.compile(r"""://(?:(?P<name>[^\s/:@"']*+):)?(?P<value>[^\s/?#"'<>]+)@""")
 _JSON_TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*+:)?|[\[\]{}]|-?\d[\d.eE+-]*+')
@@ -33,6 +34,8 @@ _JSON_TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*+:)?|[\[
 class Scrubber:
     def __init__(self) -> None:
         self.logins: set[str] = set()
+        self.weak: set[str] = set()
+        """Secrets that are too short or too plain to be looked for in any text."""
         self._known: set[str] = set()
         # Every spelling of a secret holds its longest run of letters and digits. The run's end is the key.
         self._by_anchor: dict[str, dict[str, str]] = {}
@@ -50,7 +53,10 @@ class Scrubber:
     def learn(self, secret: str) -> None:
         """From now on, scrub this value wherever it shows up, unless it could well be ordinary data."""
         secret = secret.strip()
-        if secret in self._known or REDACTED in secret or not secrets.is_distinctive(secret):
+        if secret in self._known or REDACTED in secret:
+            return
+        if not secrets.is_distinctive(secret):
+            self.weak.add(secret)
             return
         self._known.add(secret)
         for form in secrets.encodings(secret):
@@ -100,7 +106,7 @@ class Scrubber:
         if re.search("[:=< ]", text):
             spans += [hide(m) for field in _FIELDS for m in field.finditer(text) if is_secret_field(m["name"])]
             spans += [hide(m) for m in _QUERY_FIELD.finditer(text) if _is_secret_in_query(m["name"], m["value"])]
-            spans += [hide(m) for m in _LOOSE_FIELD.finditer(text) if _is_secret_in_prose(m)]
+            spans += [hide(m) for field in _LOOSE_NAME.finditer(text) if (m := _secret_in_prose(field))]
             spans += [hide(m) for m in _CREDENTIALS.finditer(text) if re.search(r"[\d=]|[a-z][A-Z]", m["value"])]
             spans += [hide(m) for m in _USERINFO.finditer(text) if m["name"] is not None or looks_random(m["value"])]
         return _redact(text, spans + self._known_spans(text))
@@ -183,14 +189,15 @@ class Scrubber:
         spans = []
         for key in list(self._by_anchor) if keys is None else keys:
             for form, anchor in list(self._by_anchor[key].items()):
-                if anchor not in text or ("\0" in form and "\0" not in text):
+                if anchor not in text:
                     continue
-                if len(form) >= 12 and text.count(anchor) == text.count(form):  # Spares compiling a pattern.
+                whole_word = len(form) < 12 and form in self._known  # A short secret may be part of another word.
+                if not whole_word and text.count(anchor) == text.count(form):  # Spares compiling a pattern.
                     at = -1
                     while (at := text.find(form, at + 1)) >= 0:
                         spans.append((at, at + len(form)))
                 else:
-                    spans += [match.span() for match in secrets.spellings(form).finditer(text)]
+                    spans += [match.span() for match in secrets.spellings(form, whole_word).finditer(text)]
         return spans
 
 
@@ -222,12 +229,12 @@ def _is_secret_in_query(name: str, value: str) -> bool:
     return is_secret_field(name) or name.lower() in ("key", "sig") or (name.lower() == "code" and looks_random(value))
 
 
-def _is_secret_in_prose(match: re.Match[str]) -> bool:
-    name, value = match["name"], match["value"]
-    if not is_secret_field(name) or not value.strip("*."):
-        return False
-    is_code = re.fullmatch(r"[A-Za-z_]+(\.[A-Za-z_]+)*", value) and (re.search("[._]|^None$", value) or value == name)
-    return not is_code and (match["sign"] == "=" or looks_random(value, shortest=6))
+def _secret_in_prose(field: re.Match[str]) -> re.Match[str] | None:
+    found = _LOOSE_VALUE.match(field.string, field.end()) if is_secret_field(field["name"]) else None
+    if not found or not (value := found["value"]).strip("*."):
+        return None
+    is_code = value in (field["name"], "None") or re.fullmatch(r"[A-Za-z]*+([._][A-Za-z]*+)+", value)
+    return found if not is_code and (field["sign"] == "=" or looks_random(value, shortest=6)) else None
 
 
 def _redact(text: str, spans: list[tuple[int, int]]) -> str:

@@ -24,7 +24,7 @@ _CURSOR = re.compile(
 )
 _SECRET_SETTING = re.compile(rf"{_WORDS}|webhook|serviceaccount|(?:key|dsn)$|^(?:gh|github|gitlab)?pat$")
 _ORDINARY_SETTING = re.compile(
-    r"(?:(?<!webhook)ur[il]|endpoint|type|name|id|path|file|prefix|header|method|backend|arn|ttl|expiry|seconds"
+    r"(?:(?<!webhook)ur[il]|endpoint|type|name|id|path|file|prefix|header|method|backend|arn|ttl|expiry|seconds|tokeni[sz]er"
     r"|(?:s3|gcs|object|bucket|file|partition|sort|primary|foreign|unique|project|cache|xcom|public|host)key)$"
 )
 _COMMON_WORDS = {"password", "postgres", "username", "database", "localhost", "redacted", "default", "airflow"}
@@ -32,6 +32,7 @@ _COMMON_WORDS = {"password", "postgres", "username", "database", "localhost", "r
 SHAPES = re.compile(
     r"(?<![\w-])(?:eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+|gh[pousr]_\w{30,}|github_pat_\w{30,}|xox[abprs]-[\w-]{10,}"
     r"|A[KS]IA[A-Z0-9]{16}\b|[sr]k_live_\w{16,})"
+    r"|(?<=hooks\.slack\.com/services/)[\w/]+|(?<=discord\.com/api/webhooks/)[\w/-]+"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[^-]|-(?!-))*+-----END [A-Z ]{0,20}PRIVATE KEY-----"
 )
 
@@ -65,9 +66,9 @@ def is_distinctive(secret: str) -> bool:
 
 
 def encodings(secret: str) -> set[str]:
-    """`secret` as it reads in bytes taken for Latin-1, and inside base64 at each of the three alignments."""
+    """`secret` as it reads in bytes taken for Latin-1, in hex, and inside base64 at each of the three alignments."""
     raw = secret.encode(errors="replace")
-    found = {secret, raw.decode("latin-1"), raw.hex(), secret.encode("utf-16-le", "replace").decode("latin-1")[:-1]}
+    found = {secret, raw.decode("latin-1"), raw.hex()}
     for shift in range(3):
         encoded = base64.b64encode(bytes(shift) + raw).decode()
         found.add(encoded[(0, 2, 3)[shift] : (shift + len(raw)) * 4 // 3])
@@ -75,10 +76,10 @@ def encodings(secret: str) -> set[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def spellings(secret: str) -> re.Pattern[str]:
+def spellings(secret: str, whole_word: bool) -> re.Pattern[str]:
     """Matches `secret` with any of its characters escaped as URLs, JSON, Python or XML do it."""
     pattern = "".join(char if char.isascii() and char.isalnum() else _escapes(char) for char in secret)
-    if len(secret) < 12:  # Not inside a longer word or number. An escape such as %3D or \n is no part of a word.
+    if whole_word:  # An escape such as %3D or \n is no part of a word.
         pattern = rf"(?:(?<![A-Za-z0-9])|(?<=%[0-9A-Fa-f]{{2}})|(?<=\\[nrt])){pattern}(?![A-Za-z0-9])"
     return re.compile(pattern)
 

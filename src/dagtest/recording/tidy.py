@@ -53,7 +53,7 @@ def tidy(traffic: list[tuple[Exchange, Scrubber]]) -> list[Exchange]:
     """Scrubbed, sorted by request, and with identical polls folded."""
     queues: dict[str, list[Exchange]] = {}
     for exchange, scrubber in traffic:
-        request = _without_logins(clean_request(exchange.request, scrubber), scrubber.logins)
+        request = _with_blanks(clean_request(exchange.request, scrubber), scrubber)
         reply = clean_reply(exchange.request, exchange.reply, scrubber)
         queue = queues.setdefault(outline(request), [])
         if queue and _gist(queue[-1].reply) == _gist(reply):
@@ -65,14 +65,16 @@ def tidy(traffic: list[tuple[Exchange, Scrubber]]) -> list[Exchange]:
     return [exchange for key in sorted(queues, key=_reading_order) for exchange in queues[key]]
 
 
-def _without_logins(request: Sent, logins: set[str]) -> Sent:
-    """A login is no secret, but the placeholder that replays will differ from it."""
+def _with_blanks(request: Sent, scrubber: Scrubber) -> Sent:
+    """Blanks a field whose whole value is a login or a short password: the placeholder that replays will differ."""
+    fields = [(r"(?i:user|login|mail|client|account|id)\w{0,8}", login) for login in scrubber.logins if login]
+    fields += [("", secret) for secret in scrubber.weak if len(secret) >= 4]
 
     def blank(data: bytes) -> bytes:
-        for login in filter(None, logins):
-            value = f"(?:{re.escape(login)}|{re.escape(quote_plus(login))})"
-            field = r'(?i:user|login|mail|client|account|id)\w{0,8}(?:=|":\s?"|>|"\r\n\r\n)'
-            data = re.sub(rf'({field}){value}(?=[&"<\r]|$)'.encode(), rb"\1" + REDACTED.encode(), data)
+        for name, value in fields:
+            spelt = f"{re.escape(value)}|{re.escape(quote_plus(value))}"
+            pattern = rf'({name}(?:=|":\s?"|>|"\r\n\r\n))(?:{spelt})(?=[&"<\r]|$)'
+            data = re.sub(pattern.encode(), rb"\1" + REDACTED.encode(), data)
         return _CLIENT_ID.sub(rb"\1" + REDACTED.encode(), data)
 
     return Sent(request.method, blank(request.url.encode()).decode(), [], blank(request.body or b"") or None)

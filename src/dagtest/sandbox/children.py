@@ -97,9 +97,11 @@ class Warden:
             address = question.address()
         except OSError:  # Its memory is closed to us, as that of ssh-agent and gpg is.
             address = "an address that could not be read", None
-        if address is None or address == self._proxy_address or self._allowed.may_reach(*address) or (address[1] == _DNS_PORT and self._allowed.names):
+        is_lookup = address is not None and address[1] == _DNS_PORT
+        is_needed = address == self._proxy_address or (is_lookup and self._allowed.names)  # To find allowed hosts.
+        if address is None or is_needed or self._allowed.may_reach(*address):
             question.allow()
-        elif address[1] == _DNS_PORT and question.is_connect:
+        elif is_lookup and question.is_connect:
             self._selector.register(question.divert(), selectors.EVENT_READ, self._refuse_lookup)
         else:
             if address[1] != 0:  # libc connects to port 0, sending nothing, to choose among a name's addresses.
