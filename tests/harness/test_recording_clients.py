@@ -87,7 +87,7 @@ def routes():
     return {
         "/json": (200, [("X-Tag", "a"), ("X-Tag", "b")], b'{"b":1.50,"a":[]}'),
         "/latin": (200, [("Content-Type", "text/plain; charset=latin-1")], "déjà vu".encode("latin-1")),
-        "/gzip": (200, [("Content-Encoding", "gzip")], gzip.compress(b'{"packed": true}', 1)),
+        "/gzip": (200, [("Content-Encoding", "gzip")], gzip.compress(b'{"packed": true}', 1, mtime=0)),
         "/deflate": (200, [("Content-Encoding", "deflate")], zlib.compress(b"deflated")),
         "/binary": (200, [], bytes(range(256))),
         "/stream": (200, [], [b"one\n", b"two\n"]),

@@ -60,7 +60,7 @@ def read(path: Path, shown: str) -> Recording:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         since = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        hint = " Put a URL in quotes." if "flow mapping" in since else " Use no tabs." * ("token" in f"{error.problem}")
+        hint = " Put a URL in quotes." if "flow mapping" in since else " Use no tabs." * (b"\t" in path.read_bytes())
         cause = f"this is not valid YAML: {error.problem}{since}.{hint}"
     except yaml.reader.ReaderError as error:
         line, cause = path.read_bytes()[: error.position].count(b"\n") + 1, f"{error.reason}. Save the file as UTF-8."
@@ -133,7 +133,7 @@ def _recording(document: Any, shown: str) -> Recording:
         moment = datetime.fromisoformat(stamp)
     except ValueError:
         raise _Malformed(top.line, f"`recorded_at` must be like 2025-03-01T09:30:00Z, not {stamp!r}.") from None
-    return Recording(exchanges, moment.replace(tzinfo=moment.tzinfo or UTC))
+    return Recording(exchanges, moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC))
 
 
 def _exchange(entry: Any, line: int, shown: str) -> Exchange:

@@ -35,12 +35,13 @@ class Library:
     def __init__(
         self, fixtures: Path, record: Literal["no", "missing", "all"] = "no", announce: Callable[[str], None] = print
     ) -> None:
-        self._fixtures, self._record, self._announce = fixtures, record, announce
+        self._fixtures, self._record, self.announce = fixtures, record, announce
         self._parsed: dict[Path, tuple[tuple[int, ...], files.Recording]] = {}
         self._takes: dict[Path, _Take] = {}
         self._left_alone: set[Path] = set()
         self._session = os.environ.get("PYTEST_XDIST_TESTRUNUID") or uuid.uuid4().hex
         self._turn: Any = None
+        self._announce = announce
 
     def will_record(self, dag_id: str, name: str | None, *, may_record: bool) -> bool:
         if self._record == "no" or not may_record or _responses_is_active():
@@ -61,7 +62,7 @@ class Library:
         shown = self._shown(path)
         if self.will_record(dag_id, name, may_record=may_record):
             if path not in self._takes:
-                self._announce(f"Recording {shown} from real requests.")
+                self.announce(f"Recording {shown} from real requests.")
                 self._takes[path] = _Take(datetime.now(UTC), wanted_if_empty=name is not None or path.exists())
             traffic = self._takes[path].traffic
             # What an earlier run of this test recorded is not asked for again.
@@ -91,9 +92,9 @@ class Library:
                     files.write(path, files.Recording(tidy(take.traffic), take.started))
                     with self._ledger().open("a", encoding="utf-8") as ledger:
                         ledger.write(f"{path}\n")
-                    self._announce(f"Wrote {self._shown(path)}.")
+                    self.announce(f"Wrote {self._shown(path)}.")
                 else:
-                    self._announce(f"No request was made, so {self._shown(path)} is not needed.")
+                    self.announce(f"No request was made, so {self._shown(path)} is not needed.")
         finally:
             self.discard()
 
@@ -123,7 +124,7 @@ class Library:
         if recording and recording.exchanges and not recording.recorded_at:
             if path not in self._left_alone:
                 self._left_alone.add(path)
-                self._announce(f"{self._shown(path)} was written, not recorded. To record over it, delete it first.")
+                self.announce(f"{self._shown(path)} was written, not recorded. To record over it, delete it first.")
             return False
         ledger = self._ledger()
         if ledger.exists() and str(path) in ledger.read_text(encoding="utf-8").splitlines():

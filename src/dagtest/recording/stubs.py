@@ -7,9 +7,10 @@ import contextlib
 import functools
 import http.client
 import io
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
+from urllib.parse import urlencode
 
 import vcr
 from vcr.stubs import VCRConnection, VCRHTTPResponse, httpx_stubs
@@ -23,33 +24,34 @@ class _Cassette:
 
     write_protected = False
 
-    def __init__(self, call: Call | None, timeout: Exception | None = None, reset: Exception | None = None) -> None:
-        self.call = call
-        self.errors = {
-            "timeout": timeout or TimeoutError("timed out"),
-            "reset": reset or ConnectionResetError(104, "Connection reset by peer"),
-        }
+    def __init__(
+        self, call: Call | None, timeout: type = TimeoutError, reset: type = ConnectionResetError, unpacks: bool = False
+    ) -> None:
+        """Takes the client's own errors, and whether it unpacks bodies before the stub sees them."""
+        self.call, self._timeout, self._reset, self._unpacks = call, timeout, reset, unpacks
+        self._real: Sent | None = None
 
     def _try_play_response(self, request: Any) -> dict[str, Any] | None:
         if self.call is None:
             return None
-        headers = [(_text(name), _text(value)) for name, value in request.headers.items()]
-        reply = self.call.play(Sent(request.method.upper(), request.uri, headers, _bytes(request._body)))
-        if reply and reply.error:
-            raise self.errors[reply.error]
-        return self._to_vcr(on_the_wire(reply, request.method.upper())) if reply else None
-
-    def _to_vcr(self, reply: Reply) -> dict[str, Any]:
+        if (reply := self.call.play(sent := _sent(request))) is None:
+            self._real = sent
+            return None
+        if reply.error:
+            raise self._timeout("timed out") if reply.error == "timeout" else self._reset("Connection reset by peer")
+        reply = on_the_wire(reply, sent.method)
+        plain = inflated(reply.body, header(reply.headers, "content-encoding")) if self._unpacks else None
         headers: dict[str, list[str]] = {}
         for name, value in reply.headers:
             headers.setdefault(name, []).append(value)
         status = {"code": reply.status, "message": reply.reason.encode("ascii", "replace").decode()}
-        return {"status": status, "headers": headers, "body": {"string": reply.body}}
+        return {"status": status, "headers": headers, "body": {"string": plain or reply.body}}
 
     def append(self, request: Any, response: dict[str, Any]) -> None:
-        assert self.call
         status, body = response["status"], response["body"].get("string") or b""
-        self.call.record(Reply(status["code"], status["message"] or "", _pairs(response["headers"]), body))
+        headers = without(_pairs(response["headers"]), *["content-encoding"] * self._unpacks)
+        if self.call:
+            self.call.record(_sent(request), Reply(status["code"], status["message"] or "", headers, body))
 
     _append_filtered_request = append
 
@@ -67,8 +69,8 @@ class _Cassette:
             try:
                 yield
             except Exception as error:
-                if self.call and isinstance(error, timeouts | resets):
-                    self.call.record(Reply(error="timeout" if isinstance(error, timeouts) else "reset"))
+                if self.call and self._real and isinstance(error, timeouts | resets):
+                    self.call.record(self._real, Reply(error="timeout" if isinstance(error, timeouts) else "reset"))
                 raise
 
 
@@ -141,7 +143,7 @@ class Connection(VCRConnection):
 
 @contextlib.contextmanager
 def _httpx_cassette(call: Call, httpx: ModuleType) -> Iterator[_Cassette]:
-    cassette = _Cassette(call, httpx.ReadTimeout("timed out"), httpx.ReadError("Connection reset by peer"))
+    cassette = _Cassette(call, httpx.ReadTimeout, httpx.ReadError)
     with cassette.noting(httpx.TimeoutException, httpx.TransportError):
         yield cassette
 
@@ -163,34 +165,26 @@ async def send_aiohttp(
     import aiohttp
     from vcr.stubs import aiohttp_stubs
 
+    unpacks = session.auto_decompress if options.get("auto_decompress") is None else options["auto_decompress"]
+
     def new_cassette() -> _Cassette:
-        reset = aiohttp.ClientConnectionError("Connection reset by peer")
-        return _Cassette(open_call(), aiohttp.ServerTimeoutError("Timeout on reading data from socket"), reset)
+        return _Cassette(open_call(), aiohttp.ServerTimeoutError, aiohttp.ServerDisconnectedError, unpacks)
 
     if not hasattr(session, "_middlewares"):  # aiohttp before 3.12
+        if options.get("json") is not None:
+            options["data"] = aiohttp.JsonPayload(options.pop("json"), dumps=session.json_serialize)
         with (cassette := new_cassette()).noting(resets=aiohttp.ClientConnectionError):
             stub = aiohttp_stubs.vcr_request(lambda: cassette, lambda _, *a, **k: send(*a, **k))
             return await stub(session, args[0], session._build_url(args[1]), **options)
-    unpacks = session.auto_decompress if options.get("auto_decompress") is None else options["auto_decompress"]
 
     # As the last middleware, so that redirects, forms, cookies and auth are aiohttp's own work, not vcrpy's copy of it.
     async def middleware(sent: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
-        request = vcr.Request(
-            sent.method, str(sent.url), await sent.body.as_bytes() if sent.body else b"", sent.headers
-        )
+        body = await sent.body.as_bytes() if sent.body else b""
+        request = vcr.Request(sent.method, str(sent.url), body, sent.headers)
         with (cassette := new_cassette()).noting(resets=aiohttp.ClientConnectionError):
             if (played := cassette._try_play_response(request)) is None:
-                response = await handler(sent)
-                response.content = aiohttp_stubs.MockStream(body := await response.read())
-                headers = [(str(name), value) for name, value in response.headers.items()]
-                headers = without(headers, "content-encoding") if unpacks else headers
-                if cassette.call:
-                    cassette.call.record(Reply(response.status, response.reason or "", headers, body))
+                await aiohttp_stubs.record_response(cassette, request, response := await handler(sent))
                 return response
-        if unpacks and (
-            plain := inflated(played["body"]["string"], header(_pairs(played["headers"]), "content-encoding"))
-        ):
-            played["body"]["string"] = plain
         response = aiohttp_stubs.build_response(request, played, [])
         response._raw_cookie_headers = tuple(response.headers.getall("Set-Cookie", ()))
         response.json = functools.partial(aiohttp.ClientResponse.json, response)  # vcrpy's skips the type check.
@@ -198,6 +192,11 @@ async def send_aiohttp(
 
     others = session._middlewares if options.get("middlewares") is None else options["middlewares"]
     return await send(*args, **options | {"middlewares": (*(others or ()), middleware)})
+
+
+def _sent(request: Any) -> Sent:
+    headers = [(_text(name), _text(value)) for name, value in request.headers.items()]
+    return Sent(request.method.upper(), request.uri, headers, _bytes(request._body))
 
 
 def _pairs(headers: dict[str, list[str]]) -> Headers:
@@ -216,4 +215,8 @@ def _bytes(body: Any) -> bytes:
         return body.encode()
     if isinstance(body, bytes | bytearray | memoryview):
         return bytes(body)
-    return b"".join(map(_bytes, body or ()))
+    if isinstance(body, Mapping):
+        return urlencode(body, doseq=True).encode()
+    if isinstance(body, Iterable):
+        return b"".join(map(_bytes, body))
+    return _bytes(getattr(body, "_value", b""))  # One of aiohttp's payloads.

@@ -139,7 +139,6 @@ class _Call:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic, self._tape = traffic, traffic.tape
         self.is_recorded = self._tape.taken is not None
-        self._real: Sent | None = None
 
     def __enter__(self) -> None:
         self._was_sending = _sending_http.get()
@@ -168,14 +167,12 @@ class _Call:
         if not (self._tape.live or self._traffic.allowed.may_reach(url.hostname or "", port)):
             who, what = self._caller.name, f"{self._clean.method} {self._clean.url}"
             raise DagtestError(self._traffic.report(who, what, lambda: self._tape.explain_miss(who, self._clean)))
-        self._real = request
         _sending_http.set(True)
         return None
 
-    def record(self, reply: Reply) -> None:
-        if self._real:
-            self._listed.status = None if reply.error else reply.status
-            self._tape.record(self._real, reply)
+    def record(self, request: Sent, reply: Reply) -> None:
+        self._listed.status = None if reply.error else reply.status
+        self._tape.record(request, reply)
 
 
 def _set_environ(values: dict[str, str | None]) -> None:
