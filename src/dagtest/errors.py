@@ -1,4 +1,4 @@
-"""The two ways in which dagtest fails a test."""
+"""How dagtest fails a test."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,14 @@ from collections.abc import Iterable
 
 class DagtestError(Exception):
     """Misuse, a sandbox violation or a run that cannot move. Raised whatever `check` says."""
+
+
+class BrokenDag(DagtestError):
+    """A DAG's file does not import, or Airflow refuses the DAG."""
+
+
+class Unsound(DagtestError):
+    """A run broke out of the sandbox or could not move, so it has no verdict."""
 
 
 class RunFailed(AssertionError):

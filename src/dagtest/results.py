@@ -118,6 +118,12 @@ class Run:
     """Every run that this one led to, directly or not, in the order in which they started."""
     reason: str = ""
     """Why the run failed, where no task's error says it."""
+    unused_replies: list[str] = field(default_factory=list)
+
+    @property
+    def unused_note(self) -> str:
+        lines = [f"\n  {reply}" for reply in self.unused_replies[:10]] + ["\n  ..."] * (len(self.unused_replies) > 10)
+        return "".join(["Replies that nothing asked for:", *lines]) if lines else ""
 
     @property
     def states(self) -> dict[str, str | None]:

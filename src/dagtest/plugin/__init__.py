@@ -1,1 +1,45 @@
-"""The pytest plugin."""
+"""The pytest plugin. It stays asleep, and imports next to nothing, outside a DAG repository."""
+
+import pytest
+
+from dagtest.errors import DagtestError
+from dagtest.plugin import reporting
+from dagtest.project import SETTINGS, Project
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    for name, meaning in SETTINGS.items():
+        parser.addini(name, meaning, type="linelist" if "lines" in meaning else "string")
+    parser.getgroup("dagtest").addoption(
+        "--dagtest-record",
+        choices=("no", "missing", "all"),
+        default="no",
+        metavar="=all",
+        help="make real requests for the tests whose recording is missing or empty; =all renews recorded ones too",
+    )
+    reporting.add_options(parser)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
+    """The sandbox must stand before the first conftest, which may import Airflow."""
+    # An optional value would swallow a test path that follows the flag.
+    args[:] = ["--dagtest-record=missing" if _is_bare_record_flag(args, at) else arg for at, arg in enumerate(args)]
+    try:
+        if project := _project(early_config):
+            from dagtest.plugin.fixtures import wake
+
+            wake(early_config, project)
+    except DagtestError as error:
+        raise pytest.UsageError(str(error)) from None
+
+
+def _is_bare_record_flag(args: list[str], at: int) -> bool:
+    return args[at] == "--dagtest-record" and args[at + 1 : at + 2] != ["all"]
+
+
+def _project(config: pytest.Config) -> Project | None:
+    settings = {name: config.getini(name) for name in SETTINGS}
+    if any(settings.values()) or (config.rootpath / "dags").is_dir():
+        return Project.from_settings(config.rootpath, settings)
+    return None if config.inipath else Project.find(config.rootpath)

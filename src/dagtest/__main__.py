@@ -1,0 +1,5 @@
+import sys
+
+from dagtest.cli import main
+
+sys.exit(main())

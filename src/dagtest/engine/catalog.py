@@ -1,0 +1,82 @@
+"""Tells the metadata database of DAGs, as the DAG processor does, but only of those that a test needs."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from dagtest.engine.loader import Loader, UnknownDag
+from dagtest.engine.timetable import is_on_assets
+from dagtest.engine.tracebacks import own_traceback
+from dagtest.engine.versions import is_airflow_3, moved
+from dagtest.errors import BrokenDag
+from dagtest.sandbox.database import MemoryDatabase
+
+BUNDLE = "dags-folder"
+
+
+class Catalog:
+    """Lives for one test."""
+
+    def __init__(self, loader: Loader, database: MemoryDatabase) -> None:
+        self.dags: dict[str, Any] = {}
+        self._loader, self._database = loader, database
+        self._consumers_known = False
+
+    def add(self, dag: Any) -> None:
+        self._write([dag])
+        if not self._consumers_known and any(task.outlets for task in dag.tasks):
+            self._consumers_known = True
+            self._write(
+                each for each in self._loader.asset_consumers() if each.dag_id not in self.dags and is_on_assets(each)
+            )
+
+    def need(self, dag_id: str) -> None:
+        """A task is about to ask for this DAG. If there is none, Airflow says so itself."""
+        if dag_id not in self.dags:
+            try:
+                self.add(self._loader.find(dag_id))
+            except UnknownDag:
+                return
+
+    def _write(self, dags: Iterable[Any]) -> None:
+        from airflow.utils.session import create_session
+
+        for dag in dags:
+            self.dags[dag.dag_id] = dag
+            with create_session() as session:
+                (_write_on_3 if is_airflow_3() else _write_on_2)(dag, session)
+            self._database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
+
+
+def serializer() -> Any:
+    return moved("DagSerialization") or moved("SerializedDAG")
+
+
+def _refusal(dag: Any, error: Exception) -> BrokenDag:
+    return BrokenDag(f"DAG {dag.dag_id!r} does not serialize, so no scheduler would run it:\n{own_traceback(error)}")
+
+
+def _write_on_2(dag: Any, session: Any) -> None:
+    from airflow.models.serialized_dag import SerializedDagModel
+
+    try:
+        SerializedDagModel.write_dag(dag, session=session)
+    except Exception as error:
+        raise _refusal(dag, error) from None
+    moved("DAG").bulk_write_to_db([dag], session=session)
+
+
+def _write_on_3(dag: Any, session: Any) -> None:
+    from airflow.models.dagbundle import DagBundleModel
+    from airflow.models.serialized_dag import SerializedDagModel
+    from airflow.serialization.serialized_objects import LazyDeserializedDAG
+
+    dag.relative_fileloc = dag.relative_fileloc or dag.fileloc  # A DAG built in a test has none.
+    try:
+        lazy = LazyDeserializedDAG(data=serializer().to_dict(dag))
+    except Exception as error:
+        raise _refusal(dag, error) from None
+    if not session.get(DagBundleModel, BUNDLE):
+        session.add(DagBundleModel(name=BUNDLE))
+        session.flush()
+    moved("SerializedDAG").bulk_write_to_db(BUNDLE, None, [lazy], session=session)
+    SerializedDagModel.write_dag(lazy, bundle_name=BUNDLE, session=session)

@@ -1,0 +1,93 @@
+"""Takes what DAG code logs and prints, and drops what Airflow says about itself."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from typing import Any, TextIO
+from unittest.mock import patch
+
+from dagtest.engine.tracebacks import own_traceback
+from dagtest.sandbox.waits import in_debugger
+
+Destination = Callable[[], list[str] | None]
+"""Gives the log of the task whose own code is running, if there is one."""
+
+
+@contextmanager
+def captured(destination: Destination = lambda: None, *, echo: bool = False) -> Iterator[None]:
+    """With `echo`, DAG code's records also reach the handlers that were there, such as pytest's caplog."""
+    handler = _Handler(destination, logging.root.handlers if echo else [])
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(logging.root, "handlers", [handler]))
+        stack.enter_context(patch.multiple(logging.getLogger("airflow.task"), handlers=[], propagate=True))
+        if structlog := sys.modules.get("structlog"):
+            # In place, since the loggers that exist already hold this list.
+            processors = structlog.get_config()["processors"]
+            processors.insert(0, handler.take_event)
+            stack.callback(processors.remove, handler.take_event)
+        yield
+
+
+class _Handler(logging.Handler):
+    def __init__(self, destination: Destination, echo: list[logging.Handler]) -> None:
+        super().__init__()
+        self._destination, self._echo = destination, echo
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (log := self._destination()) is None:
+            return
+        try:
+            message = record.getMessage()
+        except (TypeError, ValueError):  # As in logging itself, a bad format fails no task.
+            message = f"{record.msg} {record.args}"
+        if not message.startswith("::"):  # Marks at which Airflow's web pages fold a log.
+            if record.exc_info and record.exc_info[1]:
+                message += f"\n{own_traceback(record.exc_info[1])}"
+            log.append(f"{record.levelname + ' ' if record.levelno > logging.INFO else ''}{message}\n")
+            for handler in self._echo:
+                handler.handle(record)
+
+    def take_event(self, logger: Any, method: str, event: MutableMapping[str, Any]) -> Any:
+        if self._destination() is not None and method != "debug":
+            message, error = str(event.pop("event", "")), event.pop("exc_info", None)
+            name, args = event.pop("logger_name", getattr(logger, "name", "task")), event.pop("positional_args", ())
+            fields = "".join(f" {key}={value!r}" for key, value in event.items())
+            level = logging.getLevelNamesMapping().get(method.upper(), logging.ERROR)
+            exc_info = (type(error), error, None) if isinstance(error, BaseException) else error and sys.exc_info()
+            self.emit(logging.LogRecord(name, level, "", 0, message + fields, args, exc_info))
+        raise sys.modules["structlog"].DropEvent
+
+
+class Printed:
+    """A fiber's scope in which `print` goes to the task's log, as on a worker."""
+
+    def __init__(self, log: list[str], *, echo: bool) -> None:
+        self._log, self._echo = log, echo
+        self._stack = ExitStack()
+        self._own: tuple[Any, Any] | None = None
+
+    def __enter__(self) -> None:
+        out, err = self._own or (_Stream(stream, self._log, self._echo) for stream in (sys.stdout, sys.stderr))
+        self._stack.enter_context(redirect_stdout(out))
+        self._stack.enter_context(redirect_stderr(err))
+
+    def __exit__(self, *_: object) -> None:
+        self._own = sys.stdout, sys.stderr
+        self._stack.close()
+
+
+class _Stream:
+    def __init__(self, real: TextIO, log: list[str], echo: bool) -> None:
+        self._real, self._log, self._echo = real, log, echo
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if in_debugger(sys._getframe()):
+            return self._real.write(text)
+        self._log.append(text)
+        return self._real.write(text) if self._echo else len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)

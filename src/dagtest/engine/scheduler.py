@@ -1,0 +1,326 @@
+"""The scheduler's loop on the virtual clock. Each decision in it is made by Airflow's own scheduler code."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+from dagtest.engine import limits
+from dagtest.engine.board import FINISHED, Board, Instance, LiveRun
+from dagtest.engine.catalog import Catalog
+from dagtest.engine.readiness import Readiness, load_dag_run, load_tis
+from dagtest.engine.script import Script
+from dagtest.engine.slots import Slots
+from dagtest.engine.versions import is_airflow_3
+from dagtest.engine.workers import Workers
+from dagtest.errors import Unsound
+from dagtest.results import Span
+from dagtest.sandbox.clock import TICK
+from dagtest.sandbox.database import MemoryDatabase
+
+
+class Scheduler:
+    """Lives for one run, and the runs that it starts."""
+
+    def __init__(
+        self,
+        database: MemoryDatabase,
+        catalog: Catalog,
+        workers: Workers,
+        scripts: Mapping[str, Script],
+        pools: Mapping[str, int],
+        on_triggered: Callable[[str], None],
+    ) -> None:
+        self.airflow = _scheduler_job()
+        self.board = Board(database)
+        self._database, self._catalog, self._workers, self._scripts = database, catalog, workers, scripts
+        self._on_triggered = on_triggered
+        self._hub, self._clock = workers.hub, workers.hub.clock
+        self._slots = Slots(dict(database.own.execute("SELECT pool, slots FROM slot_pool")) | dict(pools))
+        self._readiness = Readiness()
+        self._timers: list[tuple[float, int, Callable[[], None], Callable[[], bool]]] = []
+        self._timer_numbers = itertools.count()
+        self._to_trigger: dict[Instance, None] = {}
+        self._active: dict[Instance, None] = {}
+        self._unjudged: dict[LiveRun, None] = {}
+        self._last: Instance | None = None
+        self._runs_changed = False
+        self._asset_queue = "asset_dag_run_queue" if is_airflow_3() else "dataset_dag_run_queue"
+        database.watch("dag_run", "state")
+        database.watch(self._asset_queue, "created_at")
+
+    def scheduler_dag(self, dag_id: str, session: Any) -> Any:
+        if hasattr(self.airflow, "dagbag"):
+            return self.airflow.dagbag.get_dag(dag_id, session=session)
+        if hasattr(self.airflow, "_get_current_dag"):
+            return self.airflow._get_current_dag(dag_id=dag_id, session=session)
+        from airflow.jobs.scheduler_job_runner import _get_current_dag
+
+        return _get_current_dag(dag_id=dag_id, session=session)
+
+    def play(self, dag_run: Any, scheduler_dag: Any) -> None:
+        """Go on until `dag_run` and all that it started have ended."""
+        self.root = self._adopt(dag_run, scheduler_dag, None)
+        try:
+            while self._step():
+                self._take_in_changes()
+        finally:
+            # A run that is left open would be taken up by the test's next run.
+            self._database.own.execute("UPDATE dag_run SET state = 'failed' WHERE state IN ('queued', 'running')")
+
+    def _step(self) -> bool:
+        """Do the most pressing thing that there is. False if there is nothing more to do."""
+        now = self._clock.seconds
+        if any(self._database.touched.values()):
+            pass
+        elif self._next_timer() <= now:
+            heapq.heappop(self._timers)[2]()
+        elif self._to_trigger:
+            self._to_trigger.pop(instance := next(iter(self._to_trigger)))
+            self._run(instance, self._workers.start_trigger)
+        elif instance := self._slots.next():
+            self._launch(instance)
+        elif self._hub.next_wake <= now:
+            self._wake_fiber()
+        elif self._readiness:
+            with self._session() as session:
+                for instance, moment in self._readiness.decide(session):
+                    self._look_again(instance, moment)
+        elif self._runs_changed:
+            self._start_runs()
+        elif idle := self._idle_run():
+            self._judge(idle)
+        elif (wake := min(self._next_timer(), self._hub.next_wake)) < math.inf:
+            self._clock.advance_to(wake)
+        elif any(run.state in ("queued", "running") for run in self.board.runs.values()):
+            raise self._stuck()
+        else:
+            return False
+        return True
+
+    @contextmanager
+    def _session(self) -> Iterator[Any]:
+        from airflow.utils.session import create_session
+
+        with create_session() as session:
+            yield session
+
+    # Following the database.
+
+    def _take_in_changes(self) -> None:
+        if self._database.touched.pop(self._asset_queue, None):
+            self._runs_changed = True
+        for row in self._database.touched.pop("dag_run", {}):
+            self._follow_run(row)
+        for instance, before in self.board.changes():
+            self._follow(instance, before)
+
+    def _follow_run(self, row: int) -> None:
+        found = self._database.own.execute("SELECT dag_id, run_id, state FROM dag_run WHERE id = ?", [row]).fetchone()
+        if not found or self.root.script.only and row != self.root.id:
+            return
+        run, state = self.board.runs.get(found[:2]), found[2]
+        if run is None and state in ("queued", "running"):
+            run = self._adopt_triggered(row, found[0])
+        if run is None or state == run.state:
+            return
+        run.state = state
+        self._runs_changed |= state == "queued" or (len(self.board.runs) > 1 and state != "running")
+        if state == "running":
+            run.started, self._unjudged[run] = self._clock.now(), None
+            self._readiness.started(run)
+            if timeout := run.dag.dagrun_timeout:
+                self._at(run.started + timeout, partial(self._time_out, run), lambda: run.state == "running")
+        elif state != "queued":
+            run.ended = self._clock.now()
+
+    def _adopt_triggered(self, row: int, dag_id: str) -> LiveRun:
+        from airflow.models.dagrun import DagRun
+
+        self._catalog.need(dag_id)
+        self._on_triggered(dag_id)
+        with self._session() as session:
+            dag_run = session.get(DagRun, row)
+            run = self._adopt(dag_run, self.scheduler_dag(dag_id, session), self._last.run if self._last else self.root)
+        limits.check_triggering(run, len(self.board.runs) - 1, self._last)
+        due = max(filter(None, (dag_run.logical_date, getattr(dag_run, "run_after", None))))
+        self._at(due, self._start_runs, lambda: run.state == "queued")
+        return run
+
+    def _adopt(self, dag_run: Any, scheduler_dag: Any, parent: LiveRun | None) -> LiveRun:
+        script = self._scripts.get(dag_run.dag_id if parent else "") or Script()
+        run = LiveRun(dag_run.id, dag_run.run_id, self._catalog.dags[dag_run.dag_id], scheduler_dag, script, parent)
+        script.prepare(scheduler_dag)
+        self.board.add(run)
+        self._workers.take_on(run.dag)
+        return run
+
+    def _follow(self, instance: Instance, before: str | None) -> None:
+        run, state, now = instance.run, instance.state, self._clock.now()
+        self._slots.follow(instance, before)
+        self._unjudged[run] = None
+        if instance.since and before in (*limits.WAITING_STATES, "awaiting_input"):
+            instance.result.spans.append(Span(before, instance.span_try, instance.since, now))  # type: ignore[arg-type]
+        instance.since, instance.span_try = now, instance.result.tries
+        self._active.pop(instance, None)
+        if state in limits.WAITING_STATES:
+            self._active[instance] = None
+        fiber = instance.fiber
+        if fiber and not fiber.ended and instance is not self._last:  # Something else has set its state.
+            self._hub.kill(fiber)
+        if state in FINISHED:
+            if state == "success" and not run.script.is_stand_in(instance.task_id):
+                run.order.setdefault(instance.task_id)
+                instance.result.ran |= fiber is None  # The scheduler passes an empty task by itself.
+            self._readiness.finished(instance, self.board.runs.values())
+        elif state is None and (before != "new" or run.started and run.started < now):
+            self._readiness.consider(instance)
+        elif not fiber or fiber.ended:
+            self._await(instance)
+
+    def _await(self, instance: Instance) -> None:
+        """Arrange for what a task needs that has let go of its worker."""
+        state, ask = instance.state, self._database.own.execute
+        if state == "up_for_retry":
+            self._readiness.consider(instance)
+        elif state == "up_for_reschedule":
+            [moment] = ask("SELECT reschedule_date FROM task_reschedule ORDER BY id DESC LIMIT 1").fetchone()
+            self._look_again(instance, _stored_time(moment))
+        elif state in ("deferred", "awaiting_input"):
+            instance.run.order.setdefault(instance.task_id)
+            instance.result.ran |= instance.fiber is None
+            if state == "deferred":
+                self._to_trigger[instance] = None
+            [moment] = ask("SELECT trigger_timeout FROM task_instance WHERE rowid = ?", [instance.row]).fetchone()
+            instance.waits_have_an_end = moment is not None
+            if moment:
+                sweep = "check_trigger_timeouts" if state == "deferred" else "check_awaiting_input_timeouts"
+                self._at(_stored_time(moment), partial(self._sweep, sweep), _while_unchanged(instance))
+
+    # Running tasks.
+
+    def _launch(self, instance: Instance) -> None:
+        state, now = self._workers.airflow.STARTS_AS, f"{self._clock.now():%Y-%m-%d %H:%M:%S.%f}"
+        self._database.own.execute(
+            "UPDATE task_instance SET state = :state, queued_dttm = :now, end_date = NULL, start_date = "
+            "CASE WHEN next_method IS NULL AND :state = 'running' THEN :now ELSE start_date END WHERE rowid = :row",
+            {"state": state, "now": now, "row": instance.row},
+        )
+        self._take_in_changes()
+        instance.state = "running"
+        instance.run.order.setdefault(instance.task_id)
+        instance.waits += limits.RESTART_COST
+        self._active[instance] = None
+        self._run(instance, self._workers.start_task)
+
+    def _wake_fiber(self) -> None:
+        instance = self._hub.next_fiber.owner.instance
+        if instance:
+            instance.waits += 1
+            self._run(instance, lambda _: self._hub.wake_next())
+        else:
+            self._hub.wake_next()
+
+    def _run(self, instance: Instance, give_turn: Callable[[Instance], object]) -> None:
+        if limits.is_exhausted(instance) and all(map(limits.is_exhausted, self._active)):
+            raise self._stuck()
+        self._last, before = instance, (instance.state, instance.since)
+        give_turn(instance)
+        self._take_in_changes()
+        if instance.fiber and instance.fiber.ended:
+            if instance.state in ("queued", "running"):
+                self._worker_died(instance)
+            elif before == (instance.state, instance.since):  # Its state was set a turn ago, before a slow callback.
+                self._await(instance)
+
+    def _worker_died(self, instance: Instance) -> None:
+        with self._session() as session:
+            ti = load_tis([instance], session)[instance]
+            ti.handle_failure(str(instance.result.error), session=session)
+
+    # Timers.
+
+    def _at(self, moment: datetime, action: Callable[[], None], still_wanted: Callable[[], bool]) -> None:
+        due = max(self._clock.seconds_at(moment), self._clock.seconds) + TICK
+        heapq.heappush(self._timers, (due, next(self._timer_numbers), action, still_wanted))
+
+    def _next_timer(self) -> float:
+        while self._timers and not self._timers[0][3]():
+            heapq.heappop(self._timers)
+        return self._timers[0][0] if self._timers else math.inf
+
+    def _look_again(self, instance: Instance, moment: datetime) -> None:
+        if self._clock.seconds_at(moment) >= self._clock.seconds:
+            self._at(moment, partial(self._readiness.consider, instance), _while_unchanged(instance))
+        elif instance.state == "up_for_reschedule":
+            self._readiness.consider(instance)
+
+    def _sweep(self, name: str) -> None:
+        self._last = None
+        getattr(self.airflow, name)()
+
+    # Whole runs.
+
+    def _idle_run(self) -> LiveRun | None:
+        busy = {instance.run for instance in self._active} if self._unjudged else set()
+        return next((run for run in self._unjudged if run not in busy), None)
+
+    def _judge(self, run: LiveRun) -> None:
+        """Airflow's whole pass over a run. It ends the run, or finds what the quick passes have not."""
+        del self._unjudged[run]
+        if run.state == "running":
+            with self._session() as session:
+                dag_run = load_dag_run(run, session)
+                ready, request = dag_run.update_state(session=session, execute_callbacks=False)
+                dag_run.schedule_tis(ready, session=session)
+            self._call_back(run, request)
+
+    def _time_out(self, run: LiveRun) -> None:
+        self._last, run.reason = None, f"It did not end within its dagrun_timeout of {run.dag.dagrun_timeout}."
+        with self._session() as session:
+            request = self.airflow._schedule_dag_run(load_dag_run(run, session), session=session)
+        self._call_back(run, request)
+
+    def _call_back(self, run: LiveRun, request: Any) -> None:
+        self._take_in_changes()
+        if request and not run.script.only:
+            self._workers.start_callbacks(run, request)
+
+    def _start_runs(self) -> None:
+        self._runs_changed = False
+        if not self.root.script.only:
+            with self._session() as session:
+                if self._database.own.execute(f"SELECT 1 FROM {self._asset_queue}").fetchone():
+                    self.airflow._create_dagruns_for_dags(session, session)
+                self.airflow._start_queued_dagruns(session)
+            self._database.touched.pop(self._asset_queue, None)
+
+    def _stuck(self) -> Unsound:
+        with self._session() as session:
+            return limits.stuck(self.board.runs.values(), self._slots, self._clock.seconds, session)
+
+
+def _while_unchanged(instance: Instance) -> Callable[[], bool]:
+    since = instance.since
+    return lambda: instance.since is since and instance.run.state == "running"
+
+
+def _stored_time(text: str) -> datetime:
+    return datetime.fromisoformat(text).replace(tzinfo=UTC)
+
+
+def _scheduler_job() -> Any:
+    """Airflow's scheduler, with no executor, and starting no run on a time schedule: the test does that."""
+    from airflow.executors.executor_loader import ExecutorLoader
+    from airflow.jobs.job import Job
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+
+    with patch.multiple(ExecutorLoader, init_executors=lambda: [None], get_default_executor=lambda *_: None):
+        runner = SchedulerJobRunner(Job())
+    runner._create_dag_runs = lambda *_: None
+    return runner

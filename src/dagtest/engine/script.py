@@ -1,0 +1,112 @@
+"""What a test has decided for some tasks: `stubs`, `fail`, and the one task of `run_task`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from dagtest.engine.structure import BRANCHES, SHORT_CIRCUITS
+from dagtest.engine.versions import is_a, moved
+from dagtest.errors import DagtestError, did_you_mean
+
+
+@dataclass
+class Script:
+    """For one DAG, by task id."""
+
+    stubs: dict[str, Any] = field(default_factory=dict)
+    fail: dict[str, Any] = field(default_factory=dict)
+    only: str | None = None
+
+    @classmethod
+    def for_dag(cls, dag: Any, stubs: Mapping[str, Any], fail: Mapping[str, Any], only: str | None = None) -> "Script":
+        script = cls(_by_task_id(dag, stubs, "stubs"), _by_task_id(dag, fail, "fail"), only)
+        for task_id, errors in script.fail.items():
+            for error in errors if isinstance(errors, list | tuple) else [errors]:
+                if not issubclass(error if isinstance(error, type) else type(error), BaseException):
+                    raise DagtestError(f"fail takes an exception or a list of them for {task_id!r}, not {error!r}.")
+        if only is not None:
+            script._narrow_to(dag, only, stubs)
+        return script
+
+    def error_for(self, task_id: str, try_number: int) -> Any:
+        errors = self.fail.get(task_id)
+        return (errors[try_number - 1 : try_number] or [None])[0] if isinstance(errors, list | tuple) else errors
+
+    def is_stand_in(self, task_id: str) -> bool:
+        """Whether the task is there only to hand its stub to the one task that runs."""
+        return self.only not in (None, task_id)
+
+    def prepare(self, scheduler_dag: Any) -> None:
+        """Make the scheduler send each scripted task to a worker, and under `run_task` whatever lies upstream."""
+        for task_id in {*self.stubs, *self.fail, *filter(None, [self.only])}:
+            task = scheduler_dag.task_dict[task_id]
+            changes: dict[str, Any] = {}
+            if task_id in self.stubs or task_id in self.fail:
+                changes |= {"_is_empty": False, "start_from_trigger": False, "start_trigger_args": None}
+            if self.only:
+                changes |= {"trigger_rule": "all_done", "depends_on_past": False, "wait_for_downstream": False}
+            for name, value in changes.items():
+                if hasattr(task, name):
+                    setattr(task, name, value)
+
+    def _narrow_to(self, dag: Any, only: str, stubs: Mapping[str, Any]) -> None:
+        if only not in dag.task_dict:
+            raise DagtestError(f"DAG {dag.dag_id!r} has no task {only!r}. {did_you_mean(only, dag.task_dict)}")
+        if only not in stubs:
+            self.stubs.pop(only, None)
+        task = dag.task_dict[only]
+        needed = {(only, source) for source in _argument_sources(task)}
+        for each in (only, *self.stubs):
+            needed |= {(each, source.task_id) for source in _expansion_sources(dag.task_dict[each])}
+        for user, source in sorted(needed):
+            if source not in self.stubs and source != only:
+                raise DagtestError(
+                    f"Task {user!r} takes the result of {source!r}, which does not run here. "
+                    f"Give it: stubs={{{source!r}: ...}}."
+                )
+
+
+def split_by_dag(entries: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
+    """`{"child:load": 1}` is for the triggered DAG `child`. Plain ids are for the DAG that is run, under ""."""
+    by_dag: dict[str, dict[str, Any]] = {}
+    for name, value in (entries or {}).items():
+        dag_id, _, pattern = str(name).rpartition(":")
+        by_dag.setdefault(dag_id, {})[pattern] = value
+    return by_dag
+
+
+def play_stub(task: Any, context: Any, value: Any, *, steer: bool) -> Any:
+    """Do in place of `task.execute` what it does once it has its result."""
+    if steer and is_a(task, *SHORT_CIRCUITS):
+        object.__setattr__(task, "execute_callable", lambda: value)
+        object.__setattr__(task, "determine_kwargs", lambda _: {})
+        return type(task).execute(task, context)
+    if steer and is_a(task, *BRANCHES):
+        return (
+            task.do_branch(context, value) if hasattr(task, "do_branch") else task.skip_all_except(context["ti"], value)
+        )
+    return value
+
+
+def _by_task_id(dag: Any, entries: Mapping[str, Any], option: str) -> dict[str, Any]:
+    chosen = {}
+    for pattern, value in entries.items():
+        if not (matches := [task_id for task_id in dag.task_dict if fnmatchcase(task_id, pattern)]):
+            raise DagtestError(
+                f"{option} names {pattern!r}, which matches no task of DAG {dag.dag_id!r}. "
+                f"{did_you_mean(pattern, dag.task_dict)}"
+            )
+        chosen |= {task_id: entries.get(task_id, value) for task_id in matches}  # An exact id beats a glob.
+    return chosen
+
+
+def _argument_sources(task: Any) -> set[str]:
+    given = task.partial_kwargs if hasattr(task, "partial_kwargs") else vars(task)
+    values = [given.get(name) for name in task.template_fields]
+    return {source.task_id for source, _ in moved("XComArg").iter_xcom_references(values)}
+
+
+def _expansion_sources(task: Any) -> list[Any]:
+    mapped = [task] if hasattr(task, "partial_kwargs") else []
+    return [source for each in (*mapped, *task.iter_mapped_task_groups()) for source in each.iter_mapped_dependencies()]

@@ -1,0 +1,59 @@
+"""Runs a deferred task's trigger as the triggerer does: from what was stored of it."""
+
+import asyncio
+import pkgutil
+from contextlib import suppress
+from typing import Any
+from unittest.mock import patch
+
+from dagtest.engine.job import Job
+from dagtest.engine.readiness import load_tis
+from dagtest.engine.versions import is_airflow_3, moved
+
+
+def run_trigger(job: Job) -> list[Any]:
+    """Wait for the trigger's first event and hand it to Airflow. Gives the callback requests that follow from it."""
+    from airflow.callbacks.database_callback_sink import DatabaseCallbackSink
+    from airflow.models.trigger import Trigger
+    from airflow.utils.session import create_session
+
+    instance = job.instance
+    assert instance
+    with create_session() as session:
+        ti = load_tis([instance], session)[instance]
+        stored = session.get(Trigger, ti.trigger_id)
+    instance.waits_for = f"its trigger {stored.classpath.rpartition('.')[2]}"
+    event = None
+    try:
+        trigger = _rebuild(stored, ti)
+        with job.dag_code():
+            event = asyncio.run(_first_event(trigger))
+    except Exception as error:
+        instance.trigger_error = error
+    requests: list[Any] = []
+    with patch.object(DatabaseCallbackSink, "send", lambda _, callback, **__: requests.append(callback)):
+        if event is None:
+            Trigger.submit_failure(stored.id, exc=instance.trigger_error)
+        else:
+            Trigger.submit_event(stored.id, event)
+            instance.result.xcoms |= getattr(event, "xcoms", None) or {}
+    return requests
+
+
+def _rebuild(stored: Any, ti: Any) -> Any:
+    kwargs = stored.kwargs
+    if decode := moved("smart_decode_trigger_kwargs"):
+        kwargs = {name: decode(value) for name, value in kwargs.items()}
+    trigger = pkgutil.resolve_name(stored.classpath)(**kwargs)
+    if is_airflow_3():
+        ti.task = None  # Its triggerer has no operator.
+    trigger.task_instance, trigger.trigger_id = ti, stored.id
+    return trigger
+
+
+async def _first_event(trigger: Any) -> Any:
+    try:
+        return await anext(trigger.run(), None)
+    finally:
+        with suppress(Exception):
+            await trigger.cleanup()

@@ -1,0 +1,149 @@
+"""Runs tasks and callbacks as Airflow 3's worker and DAG processor do."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import structlog
+from airflow import settings
+from airflow.sdk.api.datamodels._generated import TaskInstance
+from airflow.sdk.execution_time import supervisor, task_runner
+from airflow.sdk.execution_time.xcom import XCom
+from airflow.utils.session import create_session
+
+from dagtest.engine import api, comms
+from dagtest.engine.board import LiveRun
+from dagtest.engine.job import Job
+from dagtest.engine.readiness import load_tis
+from dagtest.engine.versions import is_a, moved
+from dagtest.sandbox.fibers import Killed
+
+STARTS_AS = "queued"
+
+
+@contextmanager
+def seams(current: Callable[[], Job | None], need_dag: Callable[[str], None], scheduler: Any) -> Iterator[None]:
+    execute, notify, finalize = (
+        task_runner._execute_task,
+        task_runner._run_task_state_change_callbacks,
+        task_runner.finalize,
+    )
+
+    def execute_task(context: Any, ti: Any, log: Any) -> Any:
+        job = current()
+        return job.execute(ti.task, context, lambda: execute(context, ti, log)) if job else execute(context, ti, log)
+
+    def run_callbacks(task: Any, kind: str, context: Any, log: Any) -> None:
+        if job := current():
+            task = SimpleNamespace(**{kind: job.watched(getattr(task, kind), kind)})
+        notify(task, kind, context, log)
+
+    def finalize_task(ti: Any, state: Any, context: Any, log: Any, error: Any = None) -> None:
+        """Mends: up to 3.2, a callback under `dag.test()` gets no `exception`."""
+        context["exception"] = error
+        finalize(ti, state, context, log, error)
+
+    def on_message(message: Any) -> None:
+        if job := current():
+            if job.is_over:
+                raise Killed
+            if is_a(message, "TriggerDagRun", "GetDag"):
+                need_dag(message.dag_id)
+            if job.instance and is_a(message, "SetXCom") and message.task_id == job.instance.task_id:
+                job.instance.result.xcoms[message.key] = copy.deepcopy(message.value)
+            if job.instance and is_a(message, "DeleteXCom") and message.task_id == job.instance.task_id:
+                job.instance.result.xcoms.pop(message.key, None)
+
+    def in_dag_code() -> bool:
+        job = current()
+        return bool(job and job.hub.current and job.hub.current.in_dag_code and not comms.is_serving())
+
+    with ExitStack() as stack:
+        mended = {
+            "_execute_task": execute_task,
+            "_run_task_state_change_callbacks": run_callbacks,
+            "finalize": finalize_task,
+        }
+        stack.enter_context(patch.multiple(task_runner, **mended))
+        stack.enter_context(patch.object(comms, "listener", on_message))
+        stack.enter_context(patch.object(settings, "Session", _BarredSessions(settings.Session, in_dag_code)))
+        stack.enter_context(api.server().using(scheduler.scheduler_dag_bag))
+        yield
+
+
+class _BarredSessions:
+    """Mends: a worker bars DAG code from the metadata database, and `dag.test()` does not."""
+
+    def __init__(self, sessions: Any, barred: Callable[[], bool]) -> None:
+        self._sessions, self._barred = sessions, barred
+
+    def __call__(self, **options: Any) -> Any:
+        return supervisor.BlockedDBSession() if self._barred() else self._sessions(**options)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sessions, name)
+
+
+class _Channel:
+    """A fiber's scope: Airflow keeps the channel to the supervisor in a global."""
+
+    def __init__(self) -> None:
+        self._own: Any = comms.Idle()
+
+    def __enter__(self) -> None:
+        self._outer, task_runner.SUPERVISOR_COMMS = vars(task_runner).get("SUPERVISOR_COMMS"), self._own
+
+    def __exit__(self, *_: object) -> None:
+        self._own, task_runner.SUPERVISOR_COMMS = vars(task_runner).get("SUPERVISOR_COMMS"), self._outer
+
+
+def scope(job: Job) -> list[Any]:
+    return [_Channel()]
+
+
+def run_task(job: Job, task: Any) -> BaseException | None:
+    assert job.instance
+    with create_session() as session:
+        ti = load_tis([job.instance], session)[job.instance]
+        names = ("id", "task_id", "dag_id", "run_id", "try_number", "dag_version_id", "region_id", "region_index")
+        fields = {name: getattr(ti, name) for name in names if name in TaskInstance.model_fields}
+    if register := moved("_register_deserialization_allowed_classes"):
+        register(SimpleNamespace(tasks=[task, *task.upstream_list]), structlog.get_logger())
+    what = TaskInstance(**fields, map_index=job.instance.result.map_index if task.get_needs_expansion() else -1)
+    # Only a task that starts a Python of its own needs the supervisor's socket, and the thread that serves it.
+    with comms.supervising(what.id, socket=is_a(task, "_BasePythonVirtualenvOperator")) as starter:
+        try:
+            return starter.start(what=what, task=task).error
+        except Exception as error:
+            return error
+
+
+def run_callbacks(job: Job, request: Any) -> None:
+    from airflow.dag_processing import processor
+
+    dag, log = job.run.dag, structlog.get_logger()
+    bag = SimpleNamespace(dags={dag.dag_id: dag})
+    if job.instance:
+        owner, execute = dag.task_dict[job.instance.task_id], processor._execute_task_callbacks
+        kind = "on_retry_callback" if request.task_callback_type == "up_for_retry" else "on_failure_callback"
+    else:
+        owner, execute = dag, processor._execute_dag_callbacks
+        kind = "on_failure_callback" if request.is_failure_callback else "on_success_callback"
+    callbacks = getattr(owner, kind)
+    setattr(owner, kind, job.watched(callbacks, kind))
+    try:
+        execute(bag, type(request).from_json(request.to_json()), log)
+    finally:
+        setattr(owner, kind, callbacks)
+
+
+def read_xcoms(run: LiveRun, session: Any) -> None:
+    for instance in run.all_instances():
+        for key, value in instance.result.xcoms.items():
+            try:
+                instance.result.xcoms[key] = XCom.deserialize_value(SimpleNamespace(key=key, value=value))
+            except ImportError:  # Its class is not allowed. A task that pulls it fails, and says so.
+                continue

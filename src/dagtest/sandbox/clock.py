@@ -1,0 +1,107 @@
+"""Virtual time. It stands still while code runs, and jumps when everything waits."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import Any
+
+from dagtest.errors import DagtestError
+
+real_sleep, real_monotonic = time.sleep, time.monotonic
+
+TICK = 0.001
+"""What each task and each wait takes at the least, so that no two events share an instant."""
+
+
+class Diversion:
+    """Stands in for a function of `time` for good, so that `from time import sleep` is diverted too."""
+
+    def __init__(self, real: Callable[..., Any]) -> None:
+        self.__wrapped__ = self.target = real
+        self.__name__ = self.__qualname__ = real.__name__
+        self.__module__ = "time"
+
+    def __call__(self, *args: Any) -> Any:
+        return self.target(*args)
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+
+sleep, monotonic = Diversion(real_sleep), Diversion(real_monotonic)
+
+
+def divert_time() -> None:
+    # These must bind the real functions first: their timeouts are on real threads and processes.
+    import queue  # noqa: F401
+    import subprocess  # noqa: F401
+    import threading  # noqa: F401
+
+    time.sleep, time.monotonic = sleep, monotonic
+
+
+def refuse_frozen_time() -> None:
+    import datetime as module
+
+    if module.datetime.__name__ == "FakeDatetime":
+        raise DagtestError(
+            "A run has its own clock, so it cannot start inside freezegun. "
+            'Give the time to the run instead: run_dag(..., now="2025-03-01T09:30Z").'
+        )
+
+
+class Clock:
+    """Counts seconds from the start of a run. With no `start`, it is the real clock and waits are real."""
+
+    def __init__(self, start: datetime | None) -> None:
+        self.real = start is None
+        self._origin = start.timestamp() if start else time.time()
+        self._monotonic_origin = real_monotonic()
+        self._seconds = 0.0
+        self._traveller: Any = None
+
+    @property
+    def seconds(self) -> float:
+        return real_monotonic() - self._monotonic_origin if self.real else self._seconds
+
+    def now(self) -> datetime:
+        return datetime.fromtimestamp(self._origin + self.seconds, UTC)
+
+    def seconds_at(self, moment: datetime) -> float:
+        return moment.timestamp() - self._origin
+
+    def monotonic(self) -> float:
+        return self._monotonic_origin + self.seconds
+
+    def advance_to(self, seconds: float) -> None:
+        if self.real:
+            real_sleep(max(0, seconds - self.seconds))
+        elif seconds > self._seconds:
+            self._seconds = seconds
+            self._traveller.move_to(self._origin + seconds)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Make `datetime` and `time.time` follow this clock, in UTC as on a worker."""
+        import time_machine
+
+        zone = os.environ.get("TZ")
+        _set_zone("UTC")
+        try:
+            if self.real:
+                yield
+            else:
+                with time_machine.travel(self._origin, tick=False) as self._traveller:
+                    yield
+        finally:
+            _set_zone(zone)
+
+
+def _set_zone(zone: str | None) -> None:
+    if zone is None:
+        del os.environ["TZ"]
+    else:
+        os.environ["TZ"] = zone
+    time.tzset()

@@ -1,0 +1,58 @@
+"""The in-memory SQLite database that stands in for Airflow's."""
+
+import os
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+
+class MemoryDatabase:
+    """Filled on first use, so a test that needs no database pays for none."""
+
+    def __init__(self, template: Callable[[], sqlite3.Connection]) -> None:
+        self._template = template
+        self._kept: sqlite3.Connection | None = None
+        self.uri = f"file:/dagtest-{os.getpid()}?vfs=memdb"
+        self.used = False
+        """Whether it may differ from what was last kept."""
+        self.touched: defaultdict[str, dict[int, None]] = defaultdict(dict)
+        """The rows of watched tables that have changed, in order."""
+
+    @cached_property
+    def own(self) -> sqlite3.Connection:
+        """A connection for plain SQL. The database lives as long as it stays open."""
+        self._kept = self._template()
+        connection = sqlite3.connect(self.uri, uri=True, check_same_thread=False, isolation_level=None)
+        self._kept.backup(connection)
+        connection.execute("PRAGMA foreign_keys=ON")
+        self.prepare(connection)
+        return connection
+
+    @property
+    def filled(self) -> bool:
+        return self._kept is not None
+
+    def prepare(self, connection: Any) -> None:
+        connection.create_function("dagtest_touch", 2, lambda table, row: self.touched[table].setdefault(row))
+
+    def watch(self, table: str, *columns: str) -> None:
+        """From now on, note in `touched` each row of `table` that comes, goes, or changes in one of `columns`."""
+        events = {"INSERT": "NEW", "DELETE": "OLD", f"UPDATE OF {', '.join(columns)}": "NEW"}
+        for event, row in events.items():
+            self.own.execute(
+                f"CREATE TRIGGER IF NOT EXISTS dagtest_{table}_{event[:6]} AFTER {event} ON {table} "
+                f"BEGIN SELECT dagtest_touch('{table}', {row}.rowid); END"
+            )
+
+    def keep(self) -> None:
+        """Make the present content what `restore` goes back to."""
+        if self.used and self._kept:
+            self.own.backup(self._kept)
+        self.used = False
+
+    def restore(self) -> None:
+        if self.used and self._kept:
+            self._kept.backup(self.own)
+        self.used = False

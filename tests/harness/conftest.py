@@ -1,0 +1,82 @@
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import ExitStack
+
+import pytest
+
+from dagtest import RunFailed
+from dagtest.engine.harness import Harness
+from dagtest.engine.options import Options
+from dagtest.project import Project
+from dagtest.report.terminal import failure_text
+
+HEADER = """\
+from datetime import datetime, timedelta
+from airflow.providers.common.compat.sdk import DAG, Variable, dag, task
+"""
+
+
+class Repo:
+    """A DAG repository in a temporary folder, run in this process or in one of its own."""
+
+    def __init__(self, root, stack):
+        self.root, self._stack, self._harness = root, stack, None
+        self.settings = {}
+        self.write("pytest.ini", "[pytest]\n")
+        (root / "dags").mkdir()
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text))
+        return path
+
+    def dag(self, name, text):
+        """Write dags/NAME.py, under the usual imports."""
+        return self.write(f"dags/{name}.py", HEADER + textwrap.dedent(text))
+
+    @property
+    def harness(self):
+        if not self._harness:
+            self._stack.callback(setattr, sys, "path", sys.path.copy())
+            self._harness = Harness(Project.from_settings(self.root, self.settings)).start()
+            self._stack.callback(self._harness.stop)
+            self._test = self._stack.enter_context(ExitStack())
+            self.next_test()
+        return self._harness
+
+    def next_test(self):
+        self._test.close()
+        self._test.enter_context(self._harness.test())
+
+    def run(self, dag, **options):
+        run = self.harness.run_dag(dag, Options.of(options))
+        if options.get("check", True) and (text := failure_text(run)):
+            raise RunFailed(text)
+        return run
+
+    def python(self, *args, env=None, cwd=None, input=None):
+        """A new process, whose shell has no Airflow settings but `env`. Gives stderr as part of stdout."""
+        shell = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW_", "PYTEST_"))}
+        return subprocess.run(
+            [sys.executable, *map(str, args)],
+            env=shell | (env or {}),
+            cwd=cwd or self.root,
+            input=input or "",
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=300,
+        )
+
+    def pytest(self, *args, **options):
+        return self.python("-m", "pytest", "-q", *args, **options)
+
+
+@pytest.fixture
+def repo(tmp_path):
+    with ExitStack() as stack:
+        root = tmp_path.resolve() / "repo"
+        yield Repo(root, stack)
