@@ -1,0 +1,1 @@
+../../../dags/harry_potter.py

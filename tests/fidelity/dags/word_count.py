@@ -1,0 +1,1 @@
+../../../dags/word_count.py
