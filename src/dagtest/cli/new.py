@@ -1,0 +1,44 @@
+"""`dagtest new`: starts a DAG with its test."""
+
+import argparse
+import re
+from datetime import date
+from importlib.util import find_spec
+from pathlib import Path
+
+from dagtest.errors import DagtestError
+from dagtest.project import Project
+
+
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "new",
+        help="start a DAG, test first",
+        description="Write a failing test, a skeleton DAG and an empty recording.",
+        epilog="examples:\n  dagtest new exchange_rates",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("name", metavar="NAME", help="the DAG's id")
+    parser.set_defaults(handler=_new)
+
+
+def _new(args: argparse.Namespace) -> int:
+    from dagtest.cli.scaffold import airflow_version, module_name, template, write
+
+    dag_id, module = args.name, module_name(args.name)
+    if not re.fullmatch(r"[^\W\d_][\w.-]{0,199}", dag_id) or dag_id.endswith(".py"):
+        raise DagtestError(f"NAME is a DAG id: a letter, then up to 199 letters, digits, _ - or dots. Not {dag_id!r}.")
+    project = Project.find(Path.cwd()) or Project.from_settings(Path.cwd(), {})
+    decorators = "airflow.decorators" if airflow_version().startswith("2.") else "airflow.sdk"
+    test, dag = project.root / "tests" / "runs" / f"test_{module}.py", project.dags / f"{module}.py"
+    # pytest cannot collect two test files of one name.
+    for path in (dag, project.dags / module, *(project.root / "tests").rglob(test.name)):
+        if path.exists():
+            raise DagtestError(f"{project.relative(path)} exists already. Choose another name.")
+    if (spec := find_spec(module)) and spec.origin:
+        raise DagtestError(f"{project.relative(dag)} would clash with Python's module {module!r}. Choose another name.")
+    write(project, test, template("run", dag_id=dag_id))
+    write(project, dag, template("dag", dag_id=dag_id, decorators=decorators, year=date.today().year))
+    write(project, project.fixtures / "http" / dag_id / "default.yaml", template("recording"))
+    print(f"\nNext: `pytest {project.relative(test)}` fails. Say there what the DAG must do, then make it pass.")
+    return 0

@@ -1,0 +1,37 @@
+"""Writes new files into a project from templates, and never over an old one."""
+
+import re
+from importlib import metadata
+from pathlib import Path
+from string import Template
+
+from dagtest.errors import DagtestError
+from dagtest.project import Project
+
+
+def template(name: str, **values: object) -> str:
+    text = (Path(__file__).parent / "templates" / f"{name}.txt").read_text(encoding="utf-8")
+    return Template(text).safe_substitute(values)
+
+
+def write(project: Project, path: Path, text: str) -> None:
+    if path.exists() or path.is_symlink():
+        print(f"kept   {project.relative(path)}")
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise DagtestError(f"{project.relative(path)} cannot be written: {error}") from None
+    print(f"wrote  {project.relative(path)}")
+
+
+def module_name(dag_id: str) -> str:
+    return re.sub(r"\W", "_", dag_id.lower())
+
+
+def airflow_version() -> str:
+    try:
+        return metadata.version("apache-airflow")
+    except metadata.PackageNotFoundError:
+        raise DagtestError("Airflow is not installed here. Install the version that you deploy, first.") from None
