@@ -86,7 +86,7 @@ def listening(kind=socket.SOCK_STREAM):
             return False
 
         port = sock.getsockname()[1]
-        yield SimpleNamespace(port=port, address=f"127.0.0.1:{port}", was_reached=was_reached)
+        yield SimpleNamespace(port=port, address=f"127.0.0.1:{port}", was_reached=was_reached, close=sock.close)
 
 
 @contextlib.contextmanager

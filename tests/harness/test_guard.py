@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import importlib
 import multiprocessing
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -11,6 +13,7 @@ import tempfile
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from network import dag_code, listening, serving
@@ -92,6 +95,27 @@ def test_a_connection_is_stopped_before_it_is_made(attempt, record, tmp_path):
     assert f"task 'fetch' of DAG 'd' tried to reach {target.address}" in violation
     assert "dagtest_allow_hosts" in violation
     assert "hunter2" not in violation
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "call"),
+    [
+        ("pymssql", "def connect(*a, **k): pass", "connect(server='127.0.0.1', port='PORT')"),
+        ("pyodbc", "def connect(*a, **k): pass", "connect('DRIVER={x};Server=tcp:127.0.0.1,PORT;PWD=x')"),
+        ("confluent_kafka", "class Producer(dict): pass", "Producer({'bootstrap.servers': 'ssl://127.0.0.1:PORT'})"),
+        ("MySQLdb.connections", "class Connection(dict): pass", "Connection(host='127.0.0.1', port=PORT)"),
+    ],
+)
+def test_a_driver_is_watched_from_when_it_is_imported(module, source, call, tmp_path, monkeypatch):
+    """These drivers are not installed, so each is a stand-in that takes the same arguments."""
+    path = tmp_path.joinpath(*module.split(".")).with_suffix(".py")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    with listening() as target, dag_code(tmp_path), mock.patch.dict(sys.modules):
+        driver = importlib.import_module(module)
+        with pytest.raises(DagtestError, match=f"{target.address} through {module.partition('.')[0]}"):
+            eval(call.replace("PORT", str(target.port)), vars(driver))
 
 
 def test_datagrams_unix_sockets_and_lookups_are_stopped(tmp_path):
@@ -284,6 +308,7 @@ def test_a_child_without_network_works_as_usual_and_leaves_nothing_behind(tmp_pa
         with pytest.raises(FileNotFoundError):
             subprocess.run([tmp_path / "nothing"], check=False)
     assert (done.returncode, done.stdout, traffic.violations) == (3, b"%d\nb\nin" % os.getuid(), [])
+    assert pickle.loads(pickle.dumps(os.system)) is os.system
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()

@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from urllib.request import urlopen
@@ -290,7 +291,7 @@ def test_which_files_are_recorded(text, when_missing, when_all, tmp_path):
 
 
 def test_a_file_is_recorded_once_by_all_workers_and_only_by_a_test_that_passes(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTEST_XDIST_TESTRUNUID", str(random.SystemRandom().random()))
+    monkeypatch.setattr(uuid, "uuid4", lambda session=uuid.uuid4(): session)  # noqa: B008
     path, said = recording(tmp_path, OLD), []
 
     def a_test(passes):

@@ -139,6 +139,9 @@ ORDINARY = [
     "Invalid token: expired. Basic authentication failed for user ann@example.com: no cookie: none was set",
     "<Key>2024/report-1.csv</Key><NextContinuationToken>1ueGcxLPRx1Tr</NextContinuationToken>",
     "KeyError: 'password'",
+    'Basic JavaScript, for the bearer of Bearer authorization_uri="https://login"',
+    '[{"customer_key": 100234, "account_key": "A-17", "appid": 730440, "pass": "yes", "auth": "required"}]',
+    '{"session_id": "0b6f1c1e-5a51-4c0e-9d3a-2f4f6d1f7a10"}',
 ]
 
 
@@ -178,6 +181,13 @@ def test_a_short_password_is_blanked_where_a_request_sends_it(tmp_path):
             with dag_code(tmp_path, mode, env={"AIRFLOW_CONN_A": f"http://me:{password}@a"}):
                 assert requests.get(f"{server.url}/a?p={password}").text == "a pear a day"
     assert "/a?p=REDACTED" in recording(tmp_path).read_text()
+
+
+@pytest.mark.parametrize("token", ["tok123", "issued-token", "20240001", "AbCdEfGhIjKl"])
+def test_an_issued_token_is_known_from_then_on(token):
+    scrubber = Scrubber()
+    scrubber.body(json.dumps({"token": token}).encode(), [], learn=True)
+    assert scrubber.text(f"/files/{token}/1") == "/files/REDACTED/1"
 
 
 def test_data_is_scrubbed_at_any_depth():

@@ -1,6 +1,7 @@
 """Hooks each HTTP client where it sends, once that client is imported. Outside DAG code the hooks do nothing."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -25,9 +26,19 @@ class Call(Protocol):
 
 
 def wrap_when_imported(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` takes what wrapt gives: the original, its instance, and the call's args and kwargs."""
+
     def wrap(imported: ModuleType) -> None:
-        if functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), imported):  # type: ignore[arg-type,return-value]
+        try:
+            original = operator.attrgetter(name)(imported)
+        except AttributeError:
+            return
+        if "." in name or isinstance(original, type):
             wrapt.wrap_function_wrapper(imported, name, wrapper)
+        else:  # wrapt's proxy cannot be pickled or copied, as `pool.map(os.system, ...)` needs.
+            function = functools.wraps(original)(lambda *args, **kwargs: wrapper(original, None, args, kwargs))
+            function.__module__, function.__qualname__ = module, name
+            setattr(imported, name, function)
 
     wrapt.register_post_import_hook(wrap, module)
 

@@ -39,9 +39,10 @@ class Library:
         self._parsed: dict[Path, tuple[tuple[int, ...], files.Recording]] = {}
         self._takes: dict[Path, _Take] = {}
         self._left_alone: set[Path] = set()
-        self._session = os.environ.get("PYTEST_XDIST_TESTRUNUID") or uuid.uuid4().hex
+        # A process that a worker starts inherits the variable, but is a session of its own.
+        is_worker = "execnet" in sys.modules and "-c" in sys.orig_argv
+        self._session = (is_worker and os.environ.get("PYTEST_XDIST_TESTRUNUID")) or uuid.uuid4().hex
         self._turn: Any = None
-        self._announce = announce
 
     def will_record(self, dag_id: str, name: str | None, *, may_record: bool) -> bool:
         if self._record == "no" or not may_record or _responses_is_active():

@@ -124,8 +124,8 @@ def _line_pattern(line: str) -> re.Pattern[str]:
     return re.compile(first + "".join(f"(?>.*?{part})" for part in middle) + f".*{last}")
 
 
-def nearest(request: Sent, exchanges: list[Exchange]) -> tuple[Exchange, list[str]]:
-    """The exchange most like `request`, and the lines in which the two differ."""
+def nearest(request: Sent, exchanges: list[Exchange]) -> Exchange:
+    lines = set(outline(request).split("\n"))
     words = set(re.findall(r"\w+", outline(replace(request, body=None))))
 
     def likeness(exchange: Exchange) -> tuple[float, int]:
@@ -133,13 +133,14 @@ def nearest(request: Sent, exchanges: list[Exchange]) -> tuple[Exchange, list[st
         theirs = set(re.findall(r"\w+", head))
         return len(words & theirs) / len(words | theirs), len(lines.intersection(body.split("\n")))
 
-    lines = set(outline(request).split("\n"))
-    best = max(exchanges, key=likeness)
-    asked = outline(replace(request, body=None) if best.request.body is None else request).split("\n")
-    recorded = outline(best.request).split("\n")
-    differences = []
+    return max(exchanges, key=likeness)
+
+
+def differences(request: Sent, known: Sent) -> list[str]:
+    asked = outline(replace(request, body=None) if known.body is None else request).split("\n")
+    recorded, found = outline(known).split("\n"), []
     for tag, a, b, c, d in difflib.SequenceMatcher(None, recorded[:2000], asked[:2000]).get_opcodes():
         if tag != "equal" and not _fits("\n".join(recorded[a:b]), "\n".join(asked[c:d])):
-            differences += [f"recorded:  {line:.200}" for line in recorded[a:b][:5]]
-            differences += [f"requested: {line:.200}" for line in asked[c:d][:5]]
-    return best, differences[:20]
+            found += [f"recorded:  {line:.200}" for line in recorded[a:b][:5]]
+            found += [f"requested: {line:.200}" for line in asked[c:d][:5]]
+    return found[:20]

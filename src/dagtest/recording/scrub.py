@@ -10,7 +10,7 @@ from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 
 from dagtest.recording import secrets
 from dagtest.recording.exchange import Headers, as_text, charset, inflated
-from dagtest.recording.secrets import REDACTED, is_secret_field, is_secret_setting, looks_random
+from dagtest.recording.secrets import REDACTED, could_be_token, is_secret_field, is_secret_setting, looks_random
 
 _NAME = r"(?<![\w.%-])(?P<name>[A-Za-z_][\w.%\[\]-]{0,80}+)"
 _QUOTED = r"""(?P<quote>\\?["'])(?P<value>(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,8192}+)(?P=quote)"""
@@ -26,7 +26,7 @@ _FIELDS = [
 # In prose and source code a name proves little ("token: expired", "token=conn.password"), so the value counts too.
 _LOOSE_NAME = re.compile(rf"{_NAME}(?P<sign>=|: ?| = )")
 _LOOSE_VALUE = re.compile(r"""(?P<value>[^\s&;,"'<>(){}\[\]\\]{1,4096}+)(?![(\[])""")
-_CREDENTIALS = re.compile(r"(?i)\b(?P<name>bearer|basic) (?P<value>[\w.~+/=-]{8,})")
+_CREDENTIALS = re.compile(r"(?i)\b(?P<name>bearer|basic) (?![a-z_]+=\")(?P<value>[\w.~+/=-]{4,})")
 _USERINFO = re.compile(r"""://(?:(?P<name>[^\s/:@"']*+):)?(?P<value>[^\s/?#"'<>]+)@""")
 _JSON_TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*+:)?|[\[\]{}]|-?\d[\d.eE+-]*+')
 
@@ -53,10 +53,7 @@ class Scrubber:
     def learn(self, secret: str) -> None:
         """From now on, scrub this value wherever it shows up, unless it could well be ordinary data."""
         secret = secret.strip()
-        if secret in self._known or REDACTED in secret:
-            return
-        if not secrets.is_distinctive(secret):
-            self.weak.add(secret)
+        if secret in self._known or REDACTED in secret or not secrets.is_distinctive(secret):
             return
         self._known.add(secret)
         for form in secrets.encodings(secret):
@@ -90,6 +87,7 @@ class Scrubber:
             # Of a secret URL, such as a webhook's, the host stays readable.
             self.learn(re.sub(r"^https?://[^/@]+/", "", str(value)))
             self.text(str(value), learn=True)
+            self.weak |= {str(value)} - self._known
         elif isinstance(value, str):
             self.text(value, learn=True)
 
@@ -97,17 +95,20 @@ class Scrubber:
         """`text` without its secrets. With `learn`, what is found by name is from then on known by value too."""
 
         def hide(match: re.Match[str]) -> tuple[int, int]:
-            if learn and looks_random(match["value"]):
+            is_telling = is_secret_field(match.groupdict().get("name") or "", "") and could_be_token(match["value"])
+            if learn and (is_telling or looks_random(match["value"])):
                 for spelling in (match["value"], unquote(match["value"]), unquote_plus(match["value"])):
                     self.learn(spelling)
             return match.span("value")
 
         spans = [match.span() for match in secrets.SHAPES.finditer(text)]
         if re.search("[:=< ]", text):
-            spans += [hide(m) for field in _FIELDS for m in field.finditer(text) if is_secret_field(m["name"])]
+            spans += [
+                hide(m) for field in _FIELDS for m in field.finditer(text) if is_secret_field(*m.group("name", "value"))
+            ]
             spans += [hide(m) for m in _QUERY_FIELD.finditer(text) if _is_secret_in_query(m["name"], m["value"])]
             spans += [hide(m) for field in _LOOSE_NAME.finditer(text) if (m := _secret_in_prose(field))]
-            spans += [hide(m) for m in _CREDENTIALS.finditer(text) if re.search(r"[\d=]|[a-z][A-Z]", m["value"])]
+            spans += [hide(m) for m in _CREDENTIALS.finditer(text) if _is_credentials(*m.group("name", "value"))]
             spans += [hide(m) for m in _USERINFO.finditer(text) if m["name"] is not None or looks_random(m["value"])]
         return _redact(text, spans + self._known_spans(text))
 
@@ -121,7 +122,7 @@ class Scrubber:
         if isinstance(data, bytes):
             return self.body(data, [])
         if isinstance(data, str):
-            return REDACTED if data and is_secret_field(name) else self.text(data)
+            return REDACTED if data and is_secret_field(name, data) else self.text(data)
         return REDACTED if type(data) is int and self._is_secret_number(name, str(data)) else data
 
     def headers(self, headers: Headers, *, learn: bool = False) -> Headers:
@@ -145,7 +146,7 @@ class Scrubber:
             return self.text(re.sub(r"^([^=;]*=)?[^;]+", rf"\1{REDACTED}", value))
         if not (is_secret_field(name) or re.search(r"(?i)^x-.*(?<!idempotency)-key$|-signature-", name)):
             return self.text(value, learn=learn)
-        if learn and looks_random(content := value.rpartition(" ")[2]):
+        if learn and could_be_token(content := value.rpartition(" ")[2]):
             self.learn(content)
         return REDACTED
 
@@ -169,8 +170,8 @@ class Scrubber:
                     names[-1] = label or names[-2] if value.lower() == "value" and names[1:] else value
                 elif names[-1].lower() in ("name", "key"):
                     label = value
-                elif value and is_secret_field(names[-1]):
-                    if learn and looks_random(value):
+                elif value and is_secret_field(names[-1], value):
+                    if learn and could_be_token(value):
                         self.learn(value)
                     return f'"{REDACTED}"'
                 if (clean := self.text(value, learn=learn)) != value:
@@ -180,7 +181,7 @@ class Scrubber:
         return _JSON_TOKEN.sub(scrub, text)
 
     def _is_secret_number(self, name: str, digits: str) -> bool:
-        return digits in self._known or (len(digits) >= 4 and is_secret_field(name))
+        return digits in self._known or (len(digits) >= 4 and is_secret_field(name, ""))
 
     def _known_spans(self, text: str) -> list[tuple[int, int]]:
         # A long recording can issue thousands of tokens: then it is the text that is looked up, piece by piece.
@@ -191,7 +192,7 @@ class Scrubber:
             for form, anchor in list(self._by_anchor[key].items()):
                 if anchor not in text:
                     continue
-                whole_word = len(form) < 12 and form in self._known  # A short secret may be part of another word.
+                whole_word = form in self._known and len(form) < (12 if form.isalpha() or form.isdigit() else 8)
                 if not whole_word and text.count(anchor) == text.count(form):  # Spares compiling a pattern.
                     at = -1
                     while (at := text.find(form, at + 1)) >= 0:
@@ -227,6 +228,10 @@ def _is_json(text: str) -> bool:
 
 def _is_secret_in_query(name: str, value: str) -> bool:
     return is_secret_field(name) or name.lower() in ("key", "sig") or (name.lower() == "code" and looks_random(value))
+
+
+def _is_credentials(scheme: str, value: str) -> bool:
+    return secrets.is_basic_auth(value) if scheme.lower() == "basic" else looks_random(value, shortest=6)
 
 
 def _secret_in_prose(field: re.Match[str]) -> re.Match[str] | None:

@@ -9,20 +9,21 @@ REDACTED = "REDACTED"
 
 # Names are compared in lower case and without separators, so X-Api-Key, api_key and apiKey are one.
 _WORDS = "password|passwd|passphrase|secret|token|credentials?|authorization|cookie|jwt|apikey|privatekey"
-_KEYS = (
-    "api|access|secret|private|account|subscription|licen[sc]e|app|application|auth|client|consumer|signing"
-    "|encryption|master|shared|session|functions|service|developer|customer|fernet|admin|write"
-)
 _SECRET = re.compile(
-    rf"(?:{_WORDS}|signature|assertion|(?:{_KEYS})key|accesskeyid|sess(?:ion)?id|codeverifier|connectionstring"
-    r"|secret(?:string|binary|value)|(?:password|token)(?:hash|value|confirmation)|keyfiledict|samlresponse)\d*$"
-    r"|^x?(?:auth|authentication|pw|pwd|pass|otp|appid|csrf|xsrf|bearer)$"
+    rf"(?:{_WORDS}|signature|(?:access|secret|auth|subscription|signing|encryption|fernet)key|accesskeyid|codeverifier"
+    r"|connectionstring|secret(?:string|binary|value)|(?:password|token)(?:hash|value|confirmation)|pwd)\d*$"
+    r"|^(?:pw|otp|x?[cx]srf|bearer)$"
+)
+# In rows of data these are mostly ids and flags.
+_DOUBTFUL = re.compile(
+    r"(?:(?:account|licen[sc]e|app|application|client|consumer|master|shared|session|service|developer|admin|write)key"
+    r"|sess(?:ion)?id|assertion|samlresponse|auth|authentication)$|^(?:db|user)?pass$|^appid$"
 )
 _CURSOR = re.compile(
     r"(?:page|paging|pagination|next|prev|previous|continuation|continue|cursor|sync|delta|skip|scroll|resume"
     r"|forward|backward|start|starting|idempotency|request)token$"
 )
-_SECRET_SETTING = re.compile(rf"{_WORDS}|webhook|serviceaccount|(?:key|dsn)$|^(?:gh|github|gitlab)?pat$")
+_SECRET_SETTING = re.compile(rf"{_WORDS}|webhook|serviceaccount|keyfiledict|(?:key|dsn)$|^(?:gh|github|gitlab)?pat$")
 _ORDINARY_SETTING = re.compile(
     r"(?:(?<!webhook)ur[il]|endpoint|type|name|id|path|file|prefix|header|method|backend|arn|ttl|expiry|seconds|tokeni[sz]er"
     r"|(?:s3|gcs|object|bucket|file|partition|sort|primary|foreign|unique|project|cache|xcom|public|host)key)$"
@@ -42,10 +43,14 @@ def _bare(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def is_secret_field(name: str) -> bool:
-    """Whether a header, or a field of a body or query, holds a secret. A paging token is none."""
-    bare = _bare(name)
-    return bool((_SECRET.search(bare) and not _CURSOR.search(bare)) or re.search(r"(?i)[_.-](pwd|pass|auth)$", name))
+def _marks(name: str) -> tuple[bool, bool]:
+    return bool(_SECRET.search(_bare(name)) and not _CURSOR.search(_bare(name))), bool(_DOUBTFUL.search(_bare(name)))
+
+
+def is_secret_field(name: str, value: str | None = None) -> bool:
+    """Whether a field holds a secret. A paging token is none. Give the `value` where ordinary data is the rule."""
+    certain, doubtful = _marks(name)
+    return certain or (doubtful and (value is None or bool(re.fullmatch(r"(?![\da-f-]{36}$)\S{16,}", value))))
 
 
 def is_secret_setting(name: str) -> bool:
@@ -58,11 +63,23 @@ def looks_random(value: str, shortest: int = 8) -> bool:
     return len(value) >= 16 or (len(value) >= shortest and any(map(str.isdigit, value)) and not value.isdigit())
 
 
+def could_be_token(value: str) -> bool:
+    """Whether what stood under a secret's name is more than a word or a phrase."""
+    return " " not in value and not (value.isalpha() and len(value) < 12)
+
+
 def is_distinctive(secret: str) -> bool:
     """Whether `secret` is unlikely to turn up in ordinary data by chance."""
     if secret.isalpha() or secret.isdigit():
         return len(secret) >= 8 and secret.lower() not in _COMMON_WORDS
     return len(secret) >= 6
+
+
+def is_basic_auth(value: str) -> bool:
+    try:
+        return ":" in base64.b64decode(value, validate=True).decode()
+    except ValueError:
+        return False
 
 
 def encodings(secret: str) -> set[str]:

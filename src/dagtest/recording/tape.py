@@ -7,7 +7,7 @@ from datetime import datetime
 
 from dagtest.recording import files
 from dagtest.recording.exchange import Exchange, Reply, Sent
-from dagtest.recording.matching import Player, nearest
+from dagtest.recording.matching import Player, differences, nearest
 from dagtest.recording.scrub import Scrubber
 from dagtest.recording.tidy import clean_reply, clean_request
 
@@ -54,9 +54,9 @@ class Tape:
         """`request` is scrubbed already."""
         lines = [f"{who} made a request that has no reply in {self.file}:", f"  {request.method} {request.url}"]
         if known := [each for exchanges in (self.exchanges, *self._fallbacks.values()) for each in exchanges]:
-            scrubbed = [replace(each, request=clean_request(each.request, self.scrubber)) for each in known]
-            best, differences = nearest(request, scrubbed)
-            lines += ["The nearest one there is:", f"  {self._describe(best)}", *(f"    {d}" for d in differences)]
+            best = nearest(request, known)
+            lines += ["The nearest one there is:", f"  {self._describe(best)}"]
+            lines += [f"    {line}" for line in differences(request, clean_request(best.request, self.scrubber))]
         if unused := self.unused():
             lines += ["Nothing has asked for:", *(f"  {each}" for each in unused[:5])]
             lines += [f"  and {len(unused) - 5} more"] * (len(unused) > 5)

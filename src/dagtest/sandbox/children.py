@@ -40,6 +40,7 @@ class Warden:
         environ = dict.fromkeys(_PROXIES, f"http://{show(*self._proxy_address)}")
         environ["no_proxy"] = ",".join(self._allowed.hosts)
         environ |= {name.upper(): value for name, value in environ.items()}
+        environ["PIP_DISABLE_PIP_VERSION_CHECK"] = "1"  # Else even a pip that installs nothing calls home.
         result: Future[Any] = Future()
         listener: Future[int | None] = Future()
 

@@ -124,10 +124,11 @@ class Traffic:
 
     def report(self, who: str, what: str, explain: Callable[[], str]) -> str:
         """A retry or a poll says nothing new, so each violation is listed once, and only the first few in full."""
-        if (who, what) in self._reported or len(self._reported) >= 20:
-            return f"{who} was stopped from reaching {self.scrubber.text(what)}."
+        message = f"{who} was stopped from reaching {self.scrubber.text(what)}."
+        if (who, what) in self._reported or len(self._reported) >= 30:
+            return message
         self._reported.add((who, what))
-        self.violations.append(message := explain())
+        self.violations.append(message := explain() if len(self._reported) <= 5 else message)
         if self._from_forks and os.getpid() != self._pid:
             self._from_forks.write(message.encode(errors="replace") + b"\0")
         return message
