@@ -1,7 +1,8 @@
-"""The flags for DAG coverage and the report."""
+"""The flags for DAG coverage and the report, and what `dagtest.checks.test_dag_file` needs."""
 
 import argparse
 import json
+import os
 from collections.abc import Generator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from dagtest.errors import DagtestError
+from dagtest.results import DagShape, TaskShape
 
 if TYPE_CHECKING:
     from dagtest.engine.harness import Harness
@@ -28,6 +30,7 @@ def percentage(text: str) -> float:
 
 
 def register(config: pytest.Config, harness: "Harness") -> None:
+    config.pluginmanager.register(_FileTests(harness))
     option = config.option
     wanted = option.dagtest_cov or option.dagtest_cov_fail_under is not None or option.dagtest_report
     if wanted and not option.collectonly:
@@ -36,15 +39,45 @@ def register(config: pytest.Config, harness: "Harness") -> None:
             config.pluginmanager.register(_Receiver(config, harness))
 
 
+class _FileTests:
+    def __init__(self, harness: "Harness") -> None:
+        self._harness = harness
+
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
+        if "dagtest_file" in metafunc.fixturenames:
+            from dagtest.engine.inspection import dag_files
+
+            project = self._harness.project
+            if not (paths := dag_files(self._harness.loader)):
+                pytest.fail(f"There is no DAG file in {project.dags}.", pytrace=False)
+            metafunc.parametrize("dagtest_file", paths, ids=project.relative)
+
+    @pytest.fixture(scope="session")
+    def dagtest_findings(self) -> dict[Path, list[Any]]:
+        """What `dagtest check` finds in each DAG file."""
+        from dagtest.checks import check_project
+
+        project = self._harness.project
+        return {project.root / file.file: file.findings for file in check_project(project).files}
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for report in terminalreporter.stats.get("failed", []) if os.environ.get("GITHUB_ACTIONS") == "true" else []:
+            for name, line in getattr(report, "user_properties", []):
+                if name == "dagtest_annotation":
+                    terminalreporter.line(line)
+
+
 class _Sender:
     """Puts each test's record on its last pytest report, which xdist carries to the controller from any machine."""
 
     def __init__(self, harness: "Harness") -> None:
         self._harness = harness
         self._outcome, self._message = "passed", ""
+        self._sent = harness.runs
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        from dagtest.recording.scrub import Scrubber
         from dagtest.report.records import Recorder
 
         report = yield
@@ -54,15 +87,17 @@ class _Sender:
             if report.failed:
                 crash = getattr(report.longrepr, "reprcrash", None)
                 self._outcome = "failed" if report.when == "call" else "error"
-                self._message = crash.message if crash else report.longreprtext
+                # The harness knows only the secrets of runs, and this may be a unit test.
+                self._message = Scrubber.from_environ(os.environ).text(crash.message if crash else report.longreprtext)
             elif hasattr(report, "wasxfail"):
                 self._outcome = "xfailed" if report.skipped else "xpassed"
             elif report.skipped:
                 self._outcome = "skipped"
         if report.when == "teardown":
             recorder = Recorder(self._harness.scrubber, self._harness.project.root)
-            record = recorder.test(item.nodeid, self._outcome, self._message, self._harness.runs)
-            report.dagtest_record = json.dumps(record)
+            # A test that was skipped never started, and the harness still holds the runs of the one before.
+            runs, self._sent = [] if self._harness.runs is self._sent else self._harness.runs, self._harness.runs
+            report.dagtest_record = json.dumps(recorder.test(item.nodeid, self._outcome, self._message, runs))
         return report
 
 
@@ -104,7 +139,7 @@ class _Receiver:
         from dagtest.report import coverage, files, records
 
         option = self._config.option
-        report = records.document(self._harness.shapes(), [self._tests[name] for name in sorted(self._tests)])
+        report = records.document(self._shapes(), [self._tests[name] for name in sorted(self._tests)])
         dags, least = coverage.measure(report), option.dagtest_cov_fail_under
         if option.dagtest_cov or least is not None:
             self._lines += coverage.lines(dags)
@@ -114,6 +149,14 @@ class _Receiver:
             self._lines.append(f"Report: {directory / 'index.html'}")
         if least and (reached := coverage.percent(dags.values()) if dags else 0) < least:
             raise DagtestError(f"DAG coverage is {int(reached * 10) / 10:g}%, under the required {least:g}%.")
+
+    def _shapes(self) -> list[DagShape]:
+        """A file that does not import stands as one task that never ran, or 100% would hide it."""
+        project, shapes = self._harness.project, self._harness.shapes()
+        broken = {project.relative(project.dags / name) for name in self._harness.dag_bag().import_errors}
+        broken -= {run["shape"]["file"] for test in self._tests.values() for run in test["runs"]}
+        stand_in = {"does not import": TaskShape("", [], "", False, [])}
+        return [*shapes, *(DagShape(file, file, "", stand_in) for file in broken)]
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._lines:

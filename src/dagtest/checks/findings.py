@@ -1,0 +1,130 @@
+"""What a check gives back, as plain data."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from dagtest.results import DagShape
+
+MADE_UP = "placeholder"
+"""The start of each value that stands in for a missing fixture."""
+
+FIXES = {
+    "import-error": "Airflow loads no DAG from this file until it imports.",
+    "cycle": "Remove one of the dependencies that lead back to that task.",
+    "duplicate-id": "Give each DAG an id of its own: Airflow keeps only one of them.",
+    "serialization": "Give the DAG plain values, and register a custom timetable or weight rule in a plugin.",
+    "hang": "Move slow work into a task. Airflow imports this file again and again.",
+    "exit": 'Raise an exception, or put the exit under `if __name__ == "__main__":`.',
+    "crash": "Move the code that crashes into a task, or mend the library that it calls.",
+    "network": "Move the call into a task. Airflow imports this file again and again.",
+    "unstable": "Use a fixed date in place of the clock, no random values, and sorted() round a set.",
+    "template": "Mend the template, or wrap text that is not Jinja in {% raw %} and {% endraw %}.",
+    "reference": "Correct the name.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    """A key of `FIXES`, or "note" for what fails no check."""
+    file: str
+    line: int | None
+    cause: str
+    fix: str = ""
+    dag_id: str | None = None
+
+    @property
+    def advice(self) -> str:
+        return self.fix or FIXES.get(self.name, "")
+
+    def __str__(self) -> str:
+        head = f"{self.file}{f':{self.line}' if self.line else ''}: [{self.name}] {self.cause}"
+        return f"{head}\n{self.advice and 'Fix: '}{self.advice}".strip().replace("\n", "\n    ")
+
+    def annotation(self, root: Path) -> str:
+        """The workflow command with which GitHub shows this beside the code."""
+        file = os.path.relpath(root / self.file, os.environ.get("GITHUB_WORKSPACE") or root)
+        file, message = (
+            re.sub(special, lambda match: f"%{ord(match[0]):02X}", text)
+            for special, text in (("[%\r\n:,]", file), ("[%\r\n]", f"{self.cause}\nFix: {self.advice}"))
+        )
+        return f"::error file={file}{f',line={self.line}' if self.line else ''},title=dagtest {self.name}::{message}"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """A DAG, or a task or group in one, that a task names."""
+
+    by: str
+    dag_id: str
+    member: str | None = None
+
+
+@dataclass
+class DagFacts:
+    shape: DagShape
+    groups: list[str]
+    serialized: str
+    references: list[tuple[str, Reference, int | None]] = field(default_factory=list)
+    """Each with the id of the task that holds it, and its line."""
+
+
+@dataclass
+class FileResult:
+    file: str
+    """Relative to the project's root."""
+    dags: list[DagFacts] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    variables: set[str] = field(default_factory=set)
+    """Those that the file asks for and that have no fixture. So too for `connections`."""
+    connections: set[str] = field(default_factory=set)
+    guessed: dict[str, str] = field(default_factory=dict)
+    """The `AIRFLOW_VAR_*` and `AIRFLOW_CONN_*` values that were made up, in place of fixtures, to import it."""
+    imported: bool = False
+    tags: dict[str, list[str]] = field(default_factory=dict)
+    uses_sets: bool = False
+    waived: int = 0
+
+    @property
+    def shapes(self) -> list[DagShape]:
+        return [dag.shape for dag in self.dags]
+
+
+@dataclass
+class CheckResult:
+    files: list[FileResult]
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for file in self.files for finding in file.findings]
+
+    @property
+    def notes(self) -> list[Finding]:
+        return [note for file in self.files for note in file.notes]
+
+    @property
+    def variables(self) -> list[str]:
+        return sorted({name for file in self.files for name in file.variables})
+
+    @property
+    def connections(self) -> list[str]:
+        return sorted({name for file in self.files for name in file.connections})
+
+
+def source_of(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig", errors="replace") if path.suffix == ".py" else ""
+
+
+def line_of(source: str, *names: str) -> int | None:
+    """The line of the last of `names` that the source holds, each looked for from the one before it."""
+    found = None
+    for name in filter(None, names):
+        forms = (f'"{name}"', f"'{name}'", f"def {name}(", *([name] if not name.isidentifier() else []))
+        for start in (source.rfind("\n", 0, found or 0) + 1, 0):
+            if places := [place for form in forms if (place := source.find(form, start)) >= 0]:
+                found = min(places)
+                break
+    return None if found is None else source.count("\n", 0, found) + 1

@@ -1,0 +1,96 @@
+"""Takes DAG files through a worker process, and starts another past a file that hangs or kills it."""
+
+import contextlib
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import IO, Any
+
+from dagtest.checks.findings import FileResult, Finding
+from dagtest.errors import DagtestError
+from dagtest.project import Project
+
+Progress = Callable[[int, int], None]
+
+
+def parse_under_seeds(
+    project: Project, seeds: tuple[int, int], paths: list[Path] | None, progress: Progress
+) -> list[list[FileResult]]:
+    """The results under each hash seed, side by side. Seed 1 is the thorough pass; the others have a later clock."""
+    workers: list[subprocess.Popen[bytes]] = []
+    stopping = False
+
+    def parse_all(seed: int) -> list[FileResult]:
+        results: list[FileResult] = []
+        files = paths
+        while not stopping and (files is None or len(results) < len(files)):
+            with tempfile.TemporaryFile() as log, _worker(seed, scratch, log) as worker:
+                workers.append(worker)
+                messages = _messages(worker, (project, files and files[len(results) :], seed == 1))
+                if not isinstance(listed := next(messages, None), list):
+                    raise listed or DagtestError(f"Airflow does not start:\n{_read(log)[-3000:]}")
+                files = files or listed
+                for _, result in zip(listed, messages, strict=False):
+                    results.append(result)
+                    if seed == 1:
+                        progress(len(results), len(files))
+                if len(results) < len(files):
+                    results.append(_death(project, files[len(results)], worker.wait(), log))
+        return results
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, ThreadPoolExecutor() as pool:
+        try:
+            return list(pool.map(parse_all, seeds))
+        finally:
+            stopping = True
+            for worker in workers:
+                worker.kill()
+
+
+@contextlib.contextmanager
+def _worker(seed: int, scratch: str, log: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
+    env = os.environ | {"PYTHONHASHSEED": str(seed), "TMPDIR": scratch}
+    command = [sys.executable, "-P", "-m", "dagtest.checks.worker"]
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=env, start_new_session=True) as worker:
+        try:
+            yield worker
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)  # With whatever the DAG files started.
+
+
+def _messages(worker: "subprocess.Popen[bytes]", job: object) -> Iterator[Any]:
+    assert worker.stdin
+    assert worker.stdout
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        with worker.stdin:
+            pickle.dump(job, worker.stdin)
+        while True:
+            yield pickle.load(worker.stdout)
+
+
+def _death(project: Project, path: Path, code: int, log: IO[bytes]) -> FileResult:
+    text = _read(log)
+    stack = re.split(r"(?m)^(?=Timeout \(|Fatal Python error)", text)[1:][-1:]  # As faulthandler writes it.
+    line = re.search(rf'{re.escape(ascii(path.name)[1:-1])}", line (\d+) in', "".join(stack))
+    if stack and stack[0].startswith("Timeout"):
+        name, cause = "hang", "Importing this file timed out: it hangs, and does not stop when told to."
+    elif code < 0:
+        name, cause = "crash", f"Importing this file crashes Python: {signal.strsignal(-code)}."
+    else:
+        name, cause = "exit", f"Importing this file exits, with {code}."
+    file = project.relative(path)
+    return FileResult(file, findings=[Finding(name, file, int(line[1]) if line else None, cause)])
+
+
+def _read(log: IO[bytes]) -> str:
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 100_000))
+    return log.read().decode(errors="replace")

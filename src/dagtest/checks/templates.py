@@ -1,0 +1,204 @@
+"""Renders a DAG's templates for each kind of run, with stand-ins for whatever only a real run can know."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from datetime import datetime
+from typing import Any
+
+import jinja2
+
+from dagtest.checks.findings import Reference
+from dagtest.engine import inspection
+from dagtest.errors import did_you_mean
+
+_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
+# Only code from here is called. A macro or filter of the user's may reach for anything, so its result is unknown.
+_HARMLESS = re.compile(r"(builtins|datetime|pendulum|dateutil|json|jinja2|airflow(?!.*\.macros\.))\b")
+_RUN_FACTS = ("run_type", "logical_date", "execution_date", "data_interval_start", "data_interval_end")
+
+
+class _Unknown:
+    """A value that goes along with anything. Text made from it holds `_MARK`, and so is unknown too."""
+
+    def __init__(self, truth: bool, path: tuple[str, ...] = ()) -> None:
+        self._truth, self._path = truth, path
+
+    def _itself(self, *_: Any) -> Any:
+        return _Unknown(self._truth)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __floordiv__ = __mod__ = _itself
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = __contains__ = __getitem__ = __neg__ = _itself
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        return self._truth
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter([self._itself()])
+
+    def __repr__(self) -> str:
+        return _MARK
+
+
+class _Outline:
+    """Has the attributes of a real object. Their values are unknown, but for the `facts`."""
+
+    def __init__(self, name: str, real: Any, facts: tuple[str, ...]) -> None:
+        self.name, self.real, self.facts = name, real, facts
+
+
+class Trial:
+    """Tries the templates of one DAG, and gathers the tasks, variables and connections that they ask for."""
+
+    def __init__(self, dag: Any) -> None:
+        self.references: list[Reference] = []
+        self.variables: set[str] = set()
+        self.connections: set[str] = set()
+        self._dag, self._guess = dag, True
+
+    def faults(self, task: Any) -> Iterator[tuple[str, str, str]]:
+        """For each template that cannot render: its faulty line, the cause, and a fix if there is a particular one."""
+        self._task = task
+        openers = ("{{", "{%", "{#", *map(str, (self._dag.jinja_environment_kwargs or {}).values()))
+        for field, text in inspection.templates(task):
+            is_file = text.endswith(tuple(task.template_ext))
+            if (is_file or any(opener in text for opener in openers)) and (fault := self._fault(text, is_file)):
+                lines = (line for part in (fault[0], "{") for line in text.splitlines() if part and part in line)
+                yield next(lines, text).strip(), f"cannot render {field}{fault[1]}", fault[2]
+
+    def _fault(self, text: str, is_file: bool) -> tuple[str, str, str] | None:
+        try:
+            template = self._env.get_template(text) if is_file else self._env.from_string(text)
+        except (jinja2.TemplateNotFound, OSError):
+            fix = "If it is a command, end it with a space. Put a file beside the DAG, or in template_searchpath."
+            return "", f": its ending makes Airflow take {text[-200:]!r} for a template file, and there is none.", fix
+        except jinja2.TemplateSyntaxError as error:
+            return "".join(text.splitlines()[error.lineno - 1 :][:1]), f": {error.message}", ""
+        # Unknown values count as true once and as false once, to go down both sides of an `if`.
+        for kind in inspection.run_kinds(self._dag):
+            for self._guess in (True, False):
+                context = self._context(kind)
+                try:
+                    template.render(context)
+                except jinja2.TemplatesNotFound:  # An unknown name, taken for an empty list of them.
+                    continue
+                except jinja2.TemplateError as error:
+                    name = "".join(re.findall(r"'([^']*)'(?: is undefined)?$", str(error)))
+                    if _MARK not in str(error) and not (name and re.search(rf"\bset\s+{re.escape(name)}\b", text)):
+                        return name, f" in {kind} runs: {error}.", self._fix(name, str(error), context)
+                except Exception:  # A stand-in was put to a use that it cannot serve.
+                    continue
+        return None
+
+    def _fix(self, name: str, message: str, context: dict[str, Any]) -> str:
+        if message.startswith("'params object'"):
+            return f"Declare it in params, or correct the name. {did_you_mean(name, context['params'])}"
+        if "is undefined" in message and name in inspection.context("manual"):
+            return "Such a run has no logical date. Use dag_run.run_after, as in {{ dag_run.run_after | ds }}."
+        if re.search("execution_date|(next|prev|yesterday|tomorrow)_ds|^conf$|dataset_events", name):
+            return (
+                "Airflow 3 removed it. Use logical_date, data_interval_end, macros.ds_add or triggering_asset_events."
+            )
+        near = did_you_mean(name, [*context, *self._env.globals]) if "is undefined" in message else ""
+        return near if near.startswith("Did") else ""
+
+    def _context(self, kind: str) -> dict[str, Any]:
+        real, unknown = inspection.context(kind), functools.partial(_Unknown, self._guess)
+        # `type`, since `isinstance` would wake the lazy values, which ask the database.
+        context = {
+            name: value if issubclass(type(value), str | datetime) else unknown() for name, value in real.items()
+        }
+        params: Any = {**self._dag.params.dump(), **self._task.params.dump()}
+        if kind == "manual":  # Whoever triggers the run gives the values, and any names that the DAG does not declare.
+            params = {name: value if value and isinstance(value, dict) else unknown() for name, value in params.items()}
+        events = (name for name in real if name.startswith("triggering_"))
+        return {
+            **context,
+            **dict.fromkeys(events, _Unknown(kind == "asset-triggered")),
+            **dict.fromkeys(("run_id", "task_instance_key_str"), unknown()),
+            **dict.fromkeys(("ti", "task_instance"), _Outline("ti", real["ti"], ())),
+            "dag_run": _Outline("dag_run", real["dag_run"], _RUN_FACTS),
+            "dag": _Outline("dag", self._dag, ("dag_id",)),
+            "task": unknown() if hasattr(self._task, "partial_kwargs") else _Outline("task", self._task, ()),
+            "macros": real["macros"],
+            "params": _Params(params) if params or kind != "manual" else unknown(),
+            "var": {"value": unknown(("var",)), "json": unknown(("var",))},
+            "conn": unknown(("conn",)),
+        }
+
+    @functools.cached_property
+    def _env(self) -> Any:
+        env = self._dag.get_template_env(force_sandboxed=True)
+        env.getattr, env.getitem = self._looking(env.getattr), self._looking(env.getitem)
+        call = env.call
+        env.call = lambda context, function, /, *args, **kwargs: self._call(
+            function, args, kwargs, lambda: call(context, function, *args, **kwargs)
+        )
+        env.filters = {name: self._filtering(function) for name, function in env.filters.items()}
+        env.optimized = False
+        return env
+
+    def _looking(self, look_up: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        def look(owner: Any, key: Any) -> Any:
+            if isinstance(owner, _Outline) and isinstance(key, str):
+                if key in owner.facts and hasattr(owner.real, key):
+                    return getattr(owner.real, key)
+                if hasattr(type(owner.real), key) or key in dir(owner.real):
+                    return _Unknown(self._guess, (owner.name, key))
+                return self._env.undefined(f"{owner.name} has no attribute {key!r}")
+            if isinstance(owner, _Unknown):
+                if key != "get":
+                    self._ask(owner._path, key)
+                return _Unknown(self._guess, (*owner._path, str(key)))
+            if _MARK in repr(key) or (isinstance(owner, str) and _MARK in owner):
+                return _Unknown(self._guess)
+            return look_up(owner, key)
+
+        return look
+
+    def _filtering(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def filtered(*args: Any, **kwargs: Any) -> Any:
+            if function is jinja2.filters.do_default:
+                absent = isinstance(args[0], _Unknown) and not args[0]
+                return function(jinja2.Undefined() if absent else args[0], *args[1:], **kwargs)
+            given = args[1:] if hasattr(function, "jinja_pass_arg") else args
+            return self._call(function, given, kwargs, lambda: function(*args, **kwargs))
+
+        return filtered
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
+        if isinstance(function, jinja2.runtime.Macro | jinja2.Undefined):
+            return call()
+        values = [*args, *kwargs.values()]
+        owner = type(getattr(function, "__self__", function))
+        harmless = not isinstance(function, _Unknown) and _HARMLESS.match(
+            getattr(function, "__module__", None) or owner.__module__
+        )
+        if harmless and _MARK not in repr(values) and not any(isinstance(each, _Outline) for each in values):
+            try:
+                return call()
+            except (TypeError, ValueError, AttributeError) as error:
+                raise jinja2.TemplateRuntimeError(f"{type(error).__name__}: {error}") from None
+        for value in values:
+            if isinstance(value, jinja2.Undefined):
+                str(value)  # Raises, unless the DAG allows undefined names.
+        path = function._path if isinstance(function, _Unknown) else ()
+        if path == ("ti", "xcom_pull"):
+            given = dict(zip(("task_ids", "dag_id"), args, strict=False)) | kwargs
+            task_ids, dag_id = given.get("task_ids"), given.get("dag_id") or self._dag.dag_id
+            for task_id in task_ids if isinstance(task_ids, list | tuple) else [task_ids]:
+                if isinstance(task_id, str) and _MARK not in repr([task_id, given.get("dag_id")]):
+                    self.references.append(Reference("xcom_pull", dag_id, task_id))
+        elif path[1:] == ("get",) and len(values) == 1:
+            self._ask(path[:1], values[0])
+        return _Unknown(self._guess)
+
+    def _ask(self, path: tuple[str, ...], name: Any) -> None:
+        if path in (("var",), ("conn",)) and isinstance(name, str) and _MARK not in name:
+            (self.variables if path == ("var",) else self.connections).add(name)
+
+
+# Named so for Jinja's message: 'params object' has no attribute 'x'.
+_Params = type("params", (dict,), {"__module__": "builtins"})
