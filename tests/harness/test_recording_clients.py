@@ -86,7 +86,15 @@ def routes():
     polls = iter([b"wait", b"wait", b"wait", b"done", b"done"])
     return {
         "/json": (200, [("X-Tag", "a"), ("X-Tag", "b")], b'{"b":1.50,"a":[]}'),
-        "/latin": (200, [("Content-Type", "text/plain; charset=latin-1")], "déjà vu".encode("latin-1")),
+        "/latin": (
+            200,
+            [
+                ("X-Tag", "Å à".encode().decode("latin-1")),
+                ("X-Name", "é"),
+                ("Content-Type", "text/plain; charset=latin-1"),
+            ],
+            "déjà vu".encode("latin-1"),
+        ),
         "/gzip": (200, [("Content-Encoding", "gzip")], gzip.compress(b'{"packed": true}', 1, mtime=0)),
         "/deflate": (200, [("Content-Encoding", "deflate")], zlib.compress(b"deflated")),
         "/binary": (200, [], bytes(range(256))),

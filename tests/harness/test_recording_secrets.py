@@ -190,6 +190,12 @@ def test_an_issued_token_is_known_from_then_on(token):
     assert scrubber.text(f"/files/{token}/1") == "/files/REDACTED/1"
 
 
+def test_chance_letters_in_a_binary_body_are_no_field():
+    noise = b"\x00\x89 pw=\xfe\x01\x02?key=\xe9a\x03"
+    field = b'Content-Disposition: form-data; name="password"\r\n\r\n%s\r\n'
+    assert Scrubber().body(field % b"abc" + noise, []) == field % b"REDACTED" + noise
+
+
 def test_data_is_scrubbed_at_any_depth():
     scrubber = Scrubber.from_environ({"AIRFLOW_VAR_GITHUB_TOKEN": "s3cr3t-value"})
     data = {"rows": [{"key": "k", "apiKey": "a", "n": 1, "note": ("is s3cr3t-value", b"s3cr3t-value")}], "token": None}

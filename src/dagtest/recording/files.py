@@ -162,9 +162,9 @@ def _reply(given: _Fields) -> Reply:
     headers: Headers = []
     for name, values in named.items():
         for value in values if isinstance(values, list) else [values]:
-            if not isinstance(value, str) or not re.fullmatch(r"[^\s:]+\n[^\r\n]*", f"{name}\n{value.strip()}"):
+            if not isinstance(value, str) or not re.fullmatch(r"[^\s:]+\n[^\r\n]*\n?", f"{name}\n{value}"):
                 raise _Malformed(given.line, f"header {name!r} must be one line of text, or a list of such.")
-            headers.append((name, value.strip()))
+            headers.append((name, value.rstrip("\n")))
     if "content-type" not in map(str.lower, named):
         headers += [("Content-Type", default) for kind, default in _CONTENT_TYPES.items() if kind in given]
     reason = _scalar(given, "reason", reasons.get(status, ""), r"[^\r\n]*", "one line")

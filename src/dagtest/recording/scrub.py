@@ -87,7 +87,8 @@ class Scrubber:
             # Of a secret URL, such as a webhook's, the host stays readable.
             self.learn(re.sub(r"^https?://[^/@]+/", "", str(value)))
             self.text(str(value), learn=True)
-            self.weak |= {str(value)} - self._known
+            if is_secret_field(name, "") and str(value) not in self._known:
+                self.weak.add(str(value))
         elif isinstance(value, str):
             self.text(value, learn=True)
 
@@ -136,6 +137,9 @@ class Scrubber:
         encoding = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}.get(body[:2]) or charset(headers)
         if (text := as_text(body, encoding)) is None:
             text, encoding = body.decode("latin-1"), "latin-1"
+            if re.search("[\0-\x08]", text):  # In binary data, names count only in stretches of text.
+                text = re.sub(r"[\t\r\n -~]{24,}", lambda stretch: self.text(stretch[0], learn=learn), text)
+                return _redact(text, self._known_spans(text)).encode(encoding)
         return (self._json(text, learn) if _is_json(text) else self.text(text, learn=learn)).encode(encoding)
 
     def _header(self, name: str, value: str, learn: bool) -> str:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import http.client
 import io
+import re
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -200,7 +201,10 @@ def _sent(request: Any) -> Sent:
 
 
 def _pairs(headers: dict[str, list[str]]) -> Headers:
-    return [(name, " ".join(value.splitlines())) for name, values in headers.items() for value in values]
+    def one_line(value: str) -> str:  # aiohttp gives bytes that are not UTF-8 as surrogates, which YAML cannot hold.
+        return re.sub(r"[\r\n]+[ \t]*", " ", re.sub("[\udc80-\udcff]", lambda byte: chr(ord(byte[0]) & 0xFF), value))
+
+    return [(name, one_line(value)) for name, values in headers.items() for value in values]
 
 
 def _text(value: object) -> str:
