@@ -53,6 +53,7 @@ def run_and_show(
     report: Path | None = None,
     **given: Any,
 ) -> int:
+    from dagtest.engine import logs
     from dagtest.engine.harness import Harness
     from dagtest.engine.options import Options
     from dagtest.recording.library import Library
@@ -64,7 +65,7 @@ def run_and_show(
     harness.live, harness.library = live or record, Library(project.fixtures, "all" if record else "no")
     os.environ.setdefault("AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT", "0" if sys.gettrace() else "30")
     error = None
-    with harness.test(), laid_over(harness.environment.from_shell(VARIABLE)):
+    with harness.test(), laid_over(harness.environment.from_shell(VARIABLE)), logs.quiet_airflow():
         try:
             dag_id = _choose(harness.dags_in(file, options), dag_id, target) if file else target
             if record and not harness.library.will_record(dag_id, options.recording, may_record=True):

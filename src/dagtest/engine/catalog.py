@@ -1,5 +1,6 @@
 """Tells the metadata database of DAGs, as the DAG processor does, but only of those that a test needs."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,7 +19,9 @@ class Catalog:
 
     def __init__(self, loader: Loader, database: MemoryDatabase) -> None:
         self.dags: dict[str, Any] = {}
-        self._loader, self._database = loader, database
+        self.started_by: defaultdict[int, list[int]] = defaultdict(list)
+        """The runs that each of the test's runs has led to, by DagRun id."""
+        self._loader, self.database = loader, database
         self._consumers_known = False
 
     def add(self, dag: Any) -> None:
@@ -37,6 +40,12 @@ class Catalog:
             except UnknownDag:
                 return
 
+    def remove_run(self, where: str, values: list[Any]) -> None:
+        """A run that is replaced takes those that it triggered with it, or their ids would be taken."""
+        for [run] in self.database.own.execute(f"SELECT id FROM dag_run WHERE {where}", values).fetchall():
+            for each in (run, *self.started_by.pop(run, [])):
+                self.database.own.execute("DELETE FROM dag_run WHERE id = ?", [each])
+
     def _write(self, dags: Iterable[Any]) -> None:
         from airflow.utils.session import create_session
 
@@ -44,7 +53,7 @@ class Catalog:
             self.dags[dag.dag_id] = dag
             with create_session() as session:
                 (_write_on_3 if is_airflow_3() else _write_on_2)(dag, session)
-            self._database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
+            self.database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
 
 
 def serializer() -> Any:

@@ -57,6 +57,8 @@ class Idle:
     """The channel of code that is no task: a parse, a unit test, a trigger or a DAG's callback."""
 
     def send(self, msg: Any) -> Any:
+        if type(msg).__name__ == "MaskSecret":  # It is masked in this process already.
+            return None
         import psutil
         import structlog
 
@@ -89,6 +91,11 @@ def _supervisor_class(socket: bool) -> Any:
         @classmethod
         def _api_client(cls, *_: Any) -> Any:
             return cls.next_client
+
+        def send_msg(self, msg: Any, request_id: int, error: Any = None, **dump_options: Any) -> None:
+            """Mends: a real channel validates each reply anew, and only that turns some dates from text into dates."""
+            reply = msg and type(msg).model_validate(msg.model_dump(**dump_options, warnings=False))
+            super().send_msg(reply, request_id, error)
 
     if not socket:
         Supervisor._setup_subprocess_socket = lambda _: nullcontext()

@@ -8,6 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 from dagtest.engine.binding import entering
+from dagtest.engine.catalog import Catalog
 from dagtest.engine.scheduler import Scheduler
 from dagtest.engine.script import Script
 from dagtest.engine.timetable import Slot
@@ -22,7 +23,7 @@ def run_dag_test(
     now: datetime,
     script: Script,
     scheduler: Scheduler,
-    database: MemoryDatabase,
+    catalog: Catalog,
     options: Mapping[str, Any],
 ) -> Any:
     """Gives the finished DagRun."""
@@ -30,8 +31,8 @@ def run_dag_test(
     def create_run(*, session: Any, conf: Any, **_: Any) -> Any:
         """Mends: `dag.test()` makes only manual runs, and runs that have no tasks."""
         scheduler_dag = scheduler.scheduler_dag(dag.dag_id, session)
-        dag_run = _create(scheduler_dag, slot, now, conf, session, database)
-        _refuse_if_empty(dag, dag_run, script, database)
+        dag_run = _create(scheduler_dag, slot, now, conf, session, catalog)
+        _refuse_if_empty(dag, dag_run, script, catalog.database)
 
         def drive(session: Any) -> tuple[list[Any], None]:
             """Mends: its loop runs tasks one by one, and knows no timeout, trigger, or run but this one."""
@@ -70,7 +71,7 @@ def _seams(dag: Any, create_run: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
-def _create(dag: Any, slot: Slot, now: datetime, conf: Any, session: Any, database: MemoryDatabase) -> Any:
+def _create(dag: Any, slot: Slot, now: datetime, conf: Any, session: Any, catalog: Catalog) -> Any:
     from airflow.utils import types
 
     run_type = types.DagRunType(
@@ -94,8 +95,7 @@ def _create(dag: Any, slot: Slot, now: datetime, conf: Any, session: Any, databa
             run_type=run_type, logical_date=slot.logical_date, data_interval=slot.data_interval
         )
     date = slot.logical_date and f"{slot.logical_date.astimezone(now.tzinfo):%Y-%m-%d %H:%M:%S.%f}"
-    replaced = f"dag_id = ? AND (run_id = ? OR {next(iter(options))} = ?)"
-    database.own.execute(f"DELETE FROM dag_run WHERE {replaced}", [dag.dag_id, run_id, date])
+    catalog.remove_run(f"dag_id = ? AND (run_id = ? OR {next(iter(options))} = ?)", [dag.dag_id, run_id, date])
     options |= {"run_id": run_id, "run_type": run_type, "data_interval": slot.data_interval, **(slot.partition or {})}
     try:
         dag_run = dag.create_dagrun(**options, conf=conf, state="running", start_date=now, session=session)
@@ -104,7 +104,7 @@ def _create(dag: Any, slot: Slot, now: datetime, conf: Any, session: Any, databa
             raise DagtestError(f"The conf does not fit the params of DAG {dag.dag_id!r}. {error}") from None
         raise
     if slot.kind == "asset":
-        _add_events(dag_run, now, session, database)
+        _add_events(dag_run, now, session, catalog.database)
     session.commit()
     return dag_run
 

@@ -59,16 +59,19 @@ class Harness:
         self.modules = Modules(self.project, self.lookups, self._guard)
         self.loader = Loader(self.project, self.modules, self.lookups)
         self.catalog = Catalog(self.loader, self.database)
+        self._take_over_imports()
+        return self
+
+    def _take_over_imports(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, Modules)]
         sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), self.modules)
         Harness.current = self
-        return self
 
     def stop(self) -> None:
         """Give the process back to the harness that was there before, if any."""
-        sys.meta_path.remove(self.modules)
-        self.modules.forget_all()
         if outer := self._outer:
-            Harness.current = outer
+            self.modules.forget_all()
+            outer._take_over_imports()
             self.environment.apply(outer.project, fixture_env(outer.project))
 
     @contextmanager
@@ -164,7 +167,7 @@ class Harness:
                 each.env_name: shell[each.env_name] for each in seen if each.env_name in shell.keys() - given.keys()
             }
             for difference in self.library.differences(fixtures, used):
-                self.library._announce(difference)
+                self.library.announce(difference)
 
     @contextmanager
     def _guard(self, path: Path) -> Iterator[list[Request]]:

@@ -3,12 +3,11 @@
 import functools
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from dagtest.engine.board import Instance, LiveRun
-from dagtest.engine.script import play_stub
 from dagtest.engine.structure import SHORT_CIRCUITS, ways_out
 from dagtest.engine.tracebacks import own_traceback
 from dagtest.engine.versions import is_a, moved
@@ -70,20 +69,11 @@ class Job:
     def execute(self, task: Any, context: Any, proceed: Callable[[], Any]) -> Any:
         """Run `task`, which is this try's own rendered copy, or do what the test has put in its place."""
         assert self.instance
-        script, result = self.run.script, self.instance.result
+        result = self.instance.result
         result.rendered = {name: _detached(getattr(task, name, None)) for name in task.template_fields}
-        if error := script.error_for(task.task_id, result.tries):
-            _replace(task, "execute", functools.partial(_raise, error))
-        elif task.task_id in script.stubs:
-            steer = not script.is_stand_in(task.task_id)
-            _replace(
-                task, "execute", lambda context, **_: play_stub(task, context, script.stubs[task.task_id], steer=steer)
-            )
-            result.stubbed = True
-        else:
-            if patched := self.replacements.get(id(getattr(task, "python_callable", None))):
-                object.__setattr__(task, "python_callable", patched)
-            result.ran = True
+        if patched := self.replacements.get(id(getattr(task, "python_callable", None))):
+            object.__setattr__(task, "python_callable", patched)
+        self.run.script.apply(task, result)
         if ways := ways_out(task):
             self._note_way_out(task, ways)
         with self.dag_code():
@@ -135,21 +125,11 @@ class Job:
             object.__setattr__(task, "skip_all_except", note_choice)
 
 
-def _replace(task: Any, name: str, function: Callable[..., Any]) -> None:
-    def method(context: Any, **_: Any) -> Any:
-        return function(context)
-
-    object.__setattr__(task, name, method)
-
-
-def _raise(error: Any, context: Any) -> None:
-    raise error if isinstance(error, type) else error.with_traceback(None)
-
-
 def _detached(value: Any) -> Any:
     """A copy that the task cannot change, and that needs no database: a mapped task's results are read lazily."""
     if is_a(value, "LazyXComSequence", "LazyXComSelectSequence"):
-        return list(value[:])
+        with suppress(Exception):  # If they cannot be read, the task will find that out itself.
+            return list(value[:])
     if type(value) is dict:
         return {key: _detached(item) for key, item in value.items()}
     return type(value)(map(_detached, value)) if type(value) in (list, tuple) else value

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
@@ -10,12 +11,12 @@ from unittest.mock import patch
 from dagtest.engine.tracebacks import own_traceback
 from dagtest.sandbox.waits import in_debugger
 
-Destination = Callable[[], list[str] | None]
-"""Gives the log of the task whose own code is running, if there is one."""
+Destination = Callable[[bool], list[str] | None]
+"""Gives the log of the task whose own code is running, if any. With True, also while Airflow works for that task."""
 
 
 @contextmanager
-def captured(destination: Destination = lambda: None, *, echo: bool = False) -> Iterator[None]:
+def captured(destination: Destination = lambda _: None, *, echo: bool = False) -> Iterator[None]:
     """With `echo`, DAG code's records also reach the handlers that were there, such as pytest's caplog."""
     handler = _Handler(destination, logging.root.handlers if echo else [])
     with ExitStack() as stack:
@@ -29,13 +30,29 @@ def captured(destination: Destination = lambda: None, *, echo: bool = False) -> 
         yield
 
 
+@contextmanager
+def quiet_airflow() -> Iterator[None]:
+    """Import Airflow, and hide its own records and its warnings about itself."""
+    logging.disable(logging.INFO)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            import airflow.models.dagrun  # noqa: F401
+    finally:
+        logging.disable(logging.NOTSET)
+    with warnings.catch_warnings(), captured():
+        warnings.filterwarnings("ignore", module=r"airflow\.")
+        yield
+
+
 class _Handler(logging.Handler):
     def __init__(self, destination: Destination, echo: list[logging.Handler]) -> None:
         super().__init__()
         self._destination, self._echo = destination, echo
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (log := self._destination()) is None:
+        # An error with no traceback is often all that Airflow says of why it has failed a task.
+        if (log := self._destination(record.levelno >= logging.ERROR and not record.exc_info)) is None:
             return
         try:
             message = record.getMessage()
@@ -49,7 +66,7 @@ class _Handler(logging.Handler):
                 handler.handle(record)
 
     def take_event(self, logger: Any, method: str, event: MutableMapping[str, Any]) -> Any:
-        if self._destination() is not None and method != "debug":
+        if self._destination(method == "error") is not None and method != "debug":
             message, error = str(event.pop("event", "")), event.pop("exc_info", None)
             name, args = event.pop("logger_name", getattr(logger, "name", "task")), event.pop("positional_args", ())
             fields = "".join(f" {key}={value!r}" for key, value in event.items())

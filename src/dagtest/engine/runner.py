@@ -58,8 +58,10 @@ def run(
         with ExitStack() as stack:
             for scope in (traffic, hub.clock.running(), Waits(hub).diverted(), workers.ready(scheduler.airflow)):
                 stack.enter_context(scope)
+            # Two runs that trigger one DAG must not do so in the same microsecond, which would be its date.
+            hub.clock.advance_to(len(harness.runs) * 1e-5)
             arguments = {"run_conf": _as_json(options.conf), **(plain or {})}
-            dag_run = entry.run_dag_test(dag, slot, hub.clock.now(), scripts[""], scheduler, database, arguments)
+            dag_run = entry.run_dag_test(dag, slot, hub.clock.now(), scripts[""], scheduler, catalog, arguments)
     except DagtestError as error:
         # What a guard has stopped is the likelier cause of a run that cannot move.
         kind = Unsound if traffic.violations else type(error)

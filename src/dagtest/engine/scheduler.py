@@ -50,6 +50,7 @@ class Scheduler:
         self._unjudged: dict[LiveRun, None] = {}
         self._last: Instance | None = None
         self._runs_changed = False
+        self._finishes = 0
         self._asset_queue = "asset_dag_run_queue" if is_airflow_3() else "dataset_dag_run_queue"
         database.watch("dag_run", "state")
         database.watch(self._asset_queue, "created_at")
@@ -96,6 +97,7 @@ class Scheduler:
         elif idle := self._idle_run():
             self._judge(idle)
         elif (wake := min(self._next_timer(), self._hub.next_wake)) < math.inf:
+            self._check_for_progress()
             self._clock.advance_to(wake)
         elif any(run.state in ("queued", "running") for run in self.board.runs.values()):
             raise self._stuck()
@@ -143,6 +145,7 @@ class Scheduler:
         from airflow.models.dagrun import DagRun
 
         self._catalog.need(dag_id)
+        self._catalog.started_by[self.root.id].append(row)
         self._on_triggered(dag_id)
         with self._session() as session:
             dag_run = session.get(DagRun, row)
@@ -174,6 +177,7 @@ class Scheduler:
         if fiber and not fiber.ended and instance is not self._last:  # Something else has set its state.
             self._hub.kill(fiber)
         if state in FINISHED:
+            self._finishes += 1
             if state == "success" and not run.script.is_stand_in(instance.task_id):
                 run.order.setdefault(instance.task_id)
                 instance.result.ran |= fiber is None  # The scheduler passes an empty task by itself.
@@ -227,8 +231,6 @@ class Scheduler:
             self._hub.wake_next()
 
     def _run(self, instance: Instance, give_turn: Callable[[Instance], object]) -> None:
-        if limits.is_exhausted(instance) and all(map(limits.is_exhausted, self._active)):
-            raise self._stuck()
         self._last, before = instance, (instance.state, instance.since)
         give_turn(instance)
         self._take_in_changes()
@@ -299,6 +301,14 @@ class Scheduler:
                     self.airflow._create_dagruns_for_dags(session, session)
                 self.airflow._start_queued_dagruns(session)
             self._database.touched.pop(self._asset_queue, None)
+
+    def _check_for_progress(self) -> None:
+        if self._finishes:
+            self._finishes = 0
+            for instance in self._active:
+                instance.waits = 0
+        elif self._active and all(map(limits.is_exhausted, self._active)):
+            raise self._stuck()
 
     def _stuck(self) -> Unsound:
         with self._session() as session:

@@ -1,13 +1,15 @@
 """What a test has decided for some tasks: `stubs`, `fail`, and the one task of `run_task`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from dagtest.engine.structure import BRANCHES, SHORT_CIRCUITS
 from dagtest.engine.versions import is_a, moved
 from dagtest.errors import DagtestError, did_you_mean
+from dagtest.results import TaskRun
 
 
 @dataclass
@@ -17,6 +19,8 @@ class Script:
     stubs: dict[str, Any] = field(default_factory=dict)
     fail: dict[str, Any] = field(default_factory=dict)
     only: str | None = None
+    listed: set[str] = field(default_factory=set)
+    """Mapped tasks whose stub holds one result for each instance."""
 
     @classmethod
     def for_dag(cls, dag: Any, stubs: Mapping[str, Any], fail: Mapping[str, Any], only: str | None = None) -> "Script":
@@ -29,9 +33,29 @@ class Script:
             script._narrow_to(dag, only, stubs)
         return script
 
-    def error_for(self, task_id: str, try_number: int) -> Any:
-        errors = self.fail.get(task_id)
-        return (errors[try_number - 1 : try_number] or [None])[0] if isinstance(errors, list | tuple) else errors
+    def apply(self, task: Any, result: TaskRun) -> None:
+        """Change this try's copy of `task` to do what the test has decided, and note what that is."""
+        errors = self.fail.get(task.task_id)
+        if isinstance(errors, list | tuple):
+            errors = errors[result.tries - 1] if result.tries <= len(errors) else None
+        if errors is not None:
+            _replace_execute(task, partial(_raise, errors))
+        elif task.task_id in self.stubs:
+            result.stubbed, value = True, self.stubs[task.task_id]
+            self._stub(task, value[result.map_index] if task.task_id in self.listed else value)
+        else:
+            result.ran = True
+
+    def _stub(self, task: Any, value: Any) -> None:
+        if self.is_stand_in(task.task_id) or not is_a(task, *SHORT_CIRCUITS, *BRANCHES):
+            _replace_execute(task, lambda _: value)
+        elif is_a(task, *SHORT_CIRCUITS):
+            object.__setattr__(task, "execute_callable", lambda: value)
+            object.__setattr__(task, "determine_kwargs", lambda _: {})
+        elif hasattr(task, "do_branch"):
+            _replace_execute(task, lambda context: task.do_branch(context, value))
+        else:
+            _replace_execute(task, lambda context: task.skip_all_except(context["ti"], value))
 
     def is_stand_in(self, task_id: str) -> bool:
         """Whether the task is there only to hand its stub to the one task that runs."""
@@ -47,24 +71,44 @@ class Script:
             if self.only:
                 changes |= {"trigger_rule": "all_done", "depends_on_past": False, "wait_for_downstream": False}
             for name, value in changes.items():
-                if hasattr(task, name):
+                if isinstance(getattr(type(task), name, None), property) and hasattr(task, "partial_kwargs"):
+                    task.partial_kwargs[name] = value
+                elif hasattr(task, name):
                     setattr(task, name, value)
+        if self.only:  # The tasks between it and the stubs are passed over, so it must wait for the stubs itself.
+            only = scheduler_dag.task_dict[self.only]
+            for task_id in self.stubs.keys() - {self.only}:
+                only.upstream_task_ids.add(task_id)
+                scheduler_dag.task_dict[task_id].downstream_task_ids.add(self.only)
 
     def _narrow_to(self, dag: Any, only: str, stubs: Mapping[str, Any]) -> None:
         if only not in dag.task_dict:
             raise DagtestError(f"DAG {dag.dag_id!r} has no task {only!r}. {did_you_mean(only, dag.task_dict)}")
         if only not in stubs:
             self.stubs.pop(only, None)
-        task = dag.task_dict[only]
-        needed = {(only, source) for source in _argument_sources(task)}
+        for task_id in self.stubs.keys() & dag.task_dict[only].get_flat_relative_ids(upstream=False):
+            del self.stubs[task_id]
+        for task_id in list(self.stubs):
+            self._expand_for(dag.task_dict[task_id])
+        needed = {(only, source) for source in _argument_sources(dag.task_dict[only])}
         for each in (only, *self.stubs):
             needed |= {(each, source.task_id) for source in _expansion_sources(dag.task_dict[each])}
         for user, source in sorted(needed):
-            if source not in self.stubs and source != only:
+            if source not in self.stubs:
                 raise DagtestError(
                     f"Task {user!r} takes the result of {source!r}, which does not run here. "
                     f"Give it: stubs={{{source!r}: ...}}."
                 )
+
+    def _expand_for(self, task: Any) -> None:
+        """With nothing to expand over, a mapped task's stub is the list of its results. Make that many instances."""
+        results = self.stubs[task.task_id]
+        sources = [source for source in _expansion_sources(task) if source.task_id not in self.stubs]
+        if sources and isinstance(results, list):
+            self.listed.add(task.task_id)
+            for source, count in zip(sources, [len(results)] + [1] * len(sources), strict=False):
+                self.stubs[source.task_id] = [{}] * count
+                self._expand_for(source)
 
 
 def split_by_dag(entries: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
@@ -76,17 +120,15 @@ def split_by_dag(entries: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]
     return by_dag
 
 
-def play_stub(task: Any, context: Any, value: Any, *, steer: bool) -> Any:
-    """Do in place of `task.execute` what it does once it has its result."""
-    if steer and is_a(task, *SHORT_CIRCUITS):
-        object.__setattr__(task, "execute_callable", lambda: value)
-        object.__setattr__(task, "determine_kwargs", lambda _: {})
-        return type(task).execute(task, context)
-    if steer and is_a(task, *BRANCHES):
-        return (
-            task.do_branch(context, value) if hasattr(task, "do_branch") else task.skip_all_except(context["ti"], value)
-        )
-    return value
+def _replace_execute(task: Any, function: Callable[[Any], Any]) -> None:
+    def execute(context: Any, **_: Any) -> Any:
+        return function(context)
+
+    object.__setattr__(task, "execute", execute)
+
+
+def _raise(error: Any, context: Any) -> None:
+    raise error if isinstance(error, type) else error.with_traceback(None)
 
 
 def _by_task_id(dag: Any, entries: Mapping[str, Any], option: str) -> dict[str, Any]:

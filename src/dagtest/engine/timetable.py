@@ -60,7 +60,8 @@ def schedule(dag: Any, start: Moment, end: Moment) -> list[ScheduledRun]:
 def slot_for(dag: Any, logical_date: Moment | None, *, manual: bool, now: datetime | None) -> Slot:
     timetable = core_timetable(dag)
     asked = None if logical_date is None else as_moment(logical_date, "logical_date")
-    if timetable.can_be_scheduled and not manual:
+    on_time = timetable.can_be_scheduled and (not is_on_assets(dag) or hasattr(timetable, "timetable"))
+    if on_time and not manual:
         if (info := next(_runs_from(dag, asked), None)) is None:
             raise DagtestError(
                 f"DAG {dag.dag_id!r} has no scheduled run{f' at or after {asked}' if asked else ''}: "

@@ -44,7 +44,10 @@ def seams(current: Callable[[], Job | None], need_dag: Callable[[str], None], sc
     def finalize_task(ti: Any, state: Any, context: Any, log: Any, error: Any = None) -> None:
         """Mends: up to 3.2, a callback under `dag.test()` gets no `exception`."""
         context["exception"] = error
-        finalize(ti, state, context, log, error)
+        try:
+            finalize(ti, state, context, log, error)
+        except Exception as late:  # The task's outcome stands, as on a worker.
+            log.error(f"Airflow failed after the task had ended: {late!r}")
 
     def on_message(message: Any) -> None:
         if job := current():

@@ -110,9 +110,9 @@ class Workers:
             self.hub.fatal = error
             raise
 
-    def _log(self) -> list[str] | None:
+    def _log(self, anywhere: bool) -> list[str] | None:
         fiber = self.hub.current
-        return fiber.owner.log if fiber and fiber.in_dag_code and not comms.is_serving() else None
+        return fiber.owner.log if fiber and (anywhere or fiber.in_dag_code) and not comms.is_serving() else None
 
     def _catch(self, email: Email) -> None:
         if (job := self.job) and job.instance and not job.is_over:

@@ -12,9 +12,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         parser.addini(name, meaning, type="linelist" if "lines" in meaning else "string")
     parser.getgroup("dagtest").addoption(
         "--dagtest-record",
-        choices=("no", "missing", "all"),
+        nargs="?",
+        const="missing",
         default="no",
-        metavar="=all",
+        metavar="all",
         help="make real requests for the tests whose recording is missing or empty; =all renews recorded ones too",
     )
     reporting.add_options(parser)

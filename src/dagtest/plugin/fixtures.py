@@ -41,6 +41,8 @@ class Fixtures:
                     f"\ndagtest: {text}", file=sys.stderr if hasattr(config, "workerinput") else sys.stdout, flush=True
                 )
 
+        if config.option.dagtest_record not in ("no", "missing", "all"):
+            raise pytest.UsageError(f"--dagtest-record takes no value or =all, not {config.option.dagtest_record!r}.")
         self._harness.library = Library(self._harness.project.fixtures, config.option.dagtest_record, announce)
         self._harness.environment.shell |= getattr(config, "workerinput", {}).get("dagtest_shell", {})
         reporting.register(config, self._harness)

@@ -1,6 +1,5 @@
 """The in-memory SQLite database that stands in for Airflow's."""
 
-import os
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,7 +13,7 @@ class MemoryDatabase:
     def __init__(self, template: Callable[[], sqlite3.Connection]) -> None:
         self._template = template
         self._kept: sqlite3.Connection | None = None
-        self.uri = f"file:/dagtest-{os.getpid()}?vfs=memdb"
+        self.uri = "file:dagtest?mode=memory&cache=shared"
         self.used = False
         """Whether it may differ from what was last kept."""
         self.touched: defaultdict[str, dict[int, None]] = defaultdict(dict)
@@ -35,6 +34,8 @@ class MemoryDatabase:
         return self._kept is not None
 
     def prepare(self, connection: Any) -> None:
+        # Airflow reads in one session while it writes in another, and a database in memory has no WAL to allow that.
+        connection.cursor().execute("PRAGMA read_uncommitted=ON")
         connection.create_function("dagtest_touch", 2, lambda table, row: self.touched[table].setdefault(row))
 
     def watch(self, table: str, *columns: str) -> None:

@@ -23,6 +23,7 @@ _DEFAULTS = {
     "AIRFLOW__CORE__HOSTNAME_CALLABLE": "socket.gethostname",  # The default asks DNS.
     "AIRFLOW__CORE__DAGBAG_IMPORT_ERROR_TRACEBACK_DEPTH": "4",
     "AIRFLOW__DATABASE__LOAD_DEFAULT_CONNECTIONS": "False",
+    "AIRFLOW__STANDARD__VENV_INSTALL_METHOD": "pip",  # uv fetches pip even for a venv with no requirements.
     "AIRFLOW__METRICS__TIMER_UNIT_CONSISTENCY": "True",  # Else Airflow 2.11 warns of itself.
 }
 

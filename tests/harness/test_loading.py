@@ -1,0 +1,217 @@
+"""Finding and parsing DAG files, and the modules that tests share with runs."""
+
+import importlib
+
+import pytest
+
+from dagtest import DagtestError
+from dagtest.engine.versions import moved
+
+SIZED = """
+    import helper
+    SIZE = int(Variable.get("size", "1"))
+    def label():
+        return "real"
+    class Client:
+        def get(self):
+            return "real"
+    with DAG("sized", start_date=datetime(2025, 1, 1), schedule=None):
+        for number in range(SIZE):
+            task(task_id=f"t{number}")(lambda: [label(), helper.ZONE])()
+        task(label)()
+"""
+
+
+@pytest.fixture
+def sized(repo):
+    repo.write("dags/helper.py", "import os\nZONE = os.environ.get('AIRFLOW_VAR_ZONE', 'none')")
+    repo.dag("sized", SIZED)
+    assert repo.harness
+    return repo
+
+
+def test_parse_time_values_are_this_tests(sized, monkeypatch):
+    assert len(sized.run("sized", variables={"size": 3}).states) == 4
+    assert len(sized.harness.load_dag("sized").tasks) == 2
+    monkeypatch.setenv("AIRFLOW_VAR_ZONE", "west")
+    assert sized.run("sized")["t0"].output == ["real", "west"]
+
+
+def test_a_module_is_put_back_after_a_test_that_parsed_it_again(sized):
+    module = importlib.import_module("sized")
+    sized.next_test()
+    sized.run("sized", variables={"size": 3})
+    assert module.SIZE == 3
+
+    sized.next_test()
+
+    assert module.SIZE == 1
+
+
+@pytest.mark.parametrize("name", ["sized", "dags.sized"])
+@pytest.mark.parametrize("variables", [{}, {"size": 2}], ids=["same parse", "fresh parse"])
+def test_a_patch_reaches_the_run(sized, mocker, name, variables):
+    sized.harness.load_dag("sized")
+    mocker.patch(f"{name}.label", return_value="patched")
+
+    run = sized.run("sized", variables=variables)
+
+    assert (run["t0"].output[0], run["label"].output) == ("patched", "patched")
+
+
+def test_a_patch_that_a_fresh_parse_would_drop_is_an_error(sized, mocker):
+    mocker.patch("sized.Client.get")
+
+    with pytest.raises(DagtestError, match=r"drop the patch of Client\.get"):
+        sized.run("sized", variables={"size": 2})
+
+
+def test_a_mock_that_an_import_caught_does_not_outlive_its_test(repo, mocker):
+    repo.write("dags/tool.py", "from textwrap import shorten")
+    assert repo.harness
+    mocker.patch("textwrap.shorten", return_value="mocked")
+    assert importlib.import_module("tool").shorten("a", 5) == "mocked"
+    mocker.stopall()
+
+    repo.next_test()
+
+    assert importlib.import_module("tool").shorten("a", 5) == "a"
+
+
+def test_no_parse_outlives_an_edit(sized):
+    sized.run("sized")
+    assert list(sized.harness.dag_bag().dags) == ["sized"]
+    sized.write("dags/helper.py", "ZONE = 'east'")
+    sized.dag("added", "DAG('added').__enter__().__exit__(None, None, None)")
+
+    assert sized.run("sized")["t0"].output == ["real", "east"]
+    assert sorted(sized.harness.dag_bag().dags) == ["added", "sized"]
+
+
+@pytest.mark.parametrize(
+    ("change", "read"),
+    [
+        ("globals().update(COUNT=1)", "COUNT"),
+        ("ROWS.append(1)", "len(ROWS)"),
+        ("helper.STATE['rows'].add(1)", "len(helper.STATE['rows'])"),
+        ("setattr(Cache, 'size', 1)", "Cache.size"),
+        ("setattr(CACHE, 'size', 1)", "CACHE.size"),
+        ("memo().append(1)", "len(memo())"),
+        ("enclosed.append(1)", "len(enclosed)"),
+    ],
+)
+def test_tasks_share_no_module_data(repo, change, read):
+    repo.write("dags/helper.py", "STATE = {'rows': set()}")
+    repo.dag(
+        "shared",
+        f"""
+        import functools, time, helper
+        COUNT, ROWS = 0, []
+        class Cache:
+            size = 0
+        CACHE = Cache()
+        memo = functools.cache(lambda: [])
+        @dag(start_date=datetime(2025, 1, 1), schedule=None)
+        def shared():
+            enclosed = []
+            @task
+            def write():
+                {change}
+                time.sleep(1)
+                return {read}
+            write() >> task(task_id="read")(lambda: {read})()
+        shared()
+        """,
+    )
+
+    run = repo.run("shared")
+
+    assert (run["write"].output, run["read"].output) == (1, 0)
+
+
+def test_a_broken_file_is_shown_and_harms_no_other(sized):
+    sized.dag("broken", "import no_such_provider\nDAG('etl')")
+    sized.dag("quits", "raise SystemExit(3)")
+
+    assert sized.run("sized").state == "success"
+    with pytest.raises(DagtestError, match=r"(?s)dags/broken.py does not import.*line 3.*no_such_provider"):
+        sized.run("etl")
+    with pytest.raises(DagtestError, match="Did you mean 'sized'"):
+        sized.run("size")
+    assert len(sized.harness.dag_bag().import_errors) == 2
+
+
+def test_a_variable_that_a_parse_lacks_is_named(repo):
+    repo.dag("needy", "Variable.get('bucket')")
+
+    with pytest.raises(DagtestError, match=r"`bucket: .* to fixtures/variables\.yaml"):
+        repo.run("needy")
+
+
+def test_layouts(repo):
+    repo.write("include/names.py", "NAMES = ['a', 'b']")
+    repo.write("dags/.airflowignore", "old")
+    repo.dag("old/gone", "raise RuntimeError")
+    repo.write("dags/sql/query.sh", "echo {{ ds }}")
+    repo.dag(
+        "my téam/factory",
+        """
+        from airflow.providers.standard.operators.bash import BashOperator
+        from include.names import NAMES
+        for name in NAMES:
+            with DAG(f"made_{name}", start_date=datetime(2025, 1, 1), template_searchpath=__file__ + "/../../sql"):
+                BashOperator(task_id="it", bash_command="query.sh")
+        """.replace('__file__ + "/../../sql"', repr(str(repo.root / "dags/sql"))),
+    )
+    repo.dag("json", "with DAG('shadowed'):\n    task(task_id='it')(lambda: 1)()")
+
+    assert repo.run("made_b")["it"].output == "2025-01-01"
+    assert repo.run("shadowed").state == "success"
+    assert not repo.harness.dag_bag().import_errors
+
+
+def test_a_relative_import_fails_as_in_production(repo):
+    repo.write("dags/team/tools.py", "X = 1")
+    repo.dag("team/etl", "from .tools import X\nDAG('etl')")
+
+    with pytest.raises(DagtestError, match="relative import"):
+        repo.run("etl")
+
+
+def test_a_parse_is_guarded_also_in_a_plain_dag_bag(repo):
+    repo.dag(
+        "eager", "import socket\ntry:\n    socket.create_connection(('127.0.0.1', 9))\nexcept Exception:\n    pass"
+    )
+    assert repo.harness
+
+    [error] = moved("DagBag")(str(repo.root / "dags")).import_errors.values()
+
+    assert "parsing dags/eager.py tried to reach 127.0.0.1:9" in error
+    with pytest.raises(DagtestError, match=r"127\.0\.0\.1:9"):
+        repo.run("eager")
+
+
+def test_a_policy_meets_each_dag_once(sized, mocker):
+    policy = mocker.patch("airflow.settings.dag_policy")
+
+    sized.harness.load_dag("sized")
+    sized.harness.load_dag("sized")
+    sized.harness.dag_bag()
+
+    assert policy.call_count == 1
+
+
+def test_a_dag_that_does_not_serialize_is_refused(repo):
+    repo.dag(
+        "odd",
+        """
+        from airflow.timetables.trigger import CronTriggerTimetable
+        class Unregistered(CronTriggerTimetable):
+            pass
+        with DAG("odd", start_date=datetime(2025, 1, 1), schedule=Unregistered("0 0 * * *", timezone="UTC")):
+            task(task_id="it")(lambda: 1)()
+        """,
+    )
+
+    with pytest.raises(DagtestError, match="does not serialize"):
+        repo.run("odd")
