@@ -43,26 +43,26 @@ def install(session, airflow, *more):
     session.install("-r", "requirements.txt", "-c", f"constraints/airflow-{airflow}.txt", *more)
 
 
-def measured_pytest(session, data, measure, *args):
-    """Runs pytest under coverage.py, which follows it into child processes."""
-    shutil.rmtree(COVERAGE / data, ignore_errors=True)
-    (COVERAGE / data).mkdir(parents=True)
-    session.run("coverage", "run", f"--data-file={COVERAGE / data / '.coverage'}", *measure, "-m", "pytest", *args)
-
-
-def run_tests(session, airflow, name, *, everything):
+def run_tests(session, airflow, name):
     install(session, airflow)
     if session.posargs:
-        session.run(
-            "pytest", "--override-ini=testpaths=tests/unit tests/structure tests/runs tests/harness", *session.posargs
-        )
+        session.run("pytest", "-o", "testpaths=tests/unit tests/structure tests/runs tests/harness", *session.posargs)
         return
     gate = ["--dagtest-cov", "--dagtest-cov-fail-under=100", f"--dagtest-report={REPORTS / name}"]
-    measured_pytest(session, f"dags/{name}", ["--branch", f"--source={Path('dags').absolute()}"], "-q", *gate)
-    chosen = [] if everything else ["-m", "not any_airflow"]
-    measured_pytest(session, f"package/{name}", ["--source=dagtest"], "-q", "tests/harness", *chosen)
-    # The scheduler cases are a project of their own, with their own dags folder.
-    measured_pytest(session, f"package/{name}-fidelity", ["--source=dagtest"], "-q", "tests/fidelity")
+    chosen = [] if name == NEWEST else ["-m", "not any_airflow"]
+    suites = [
+        (f"dags/{name}", ["--branch", f"--source={Path('dags').absolute()}"], gate),
+        (f"package/{name}", ["--source=dagtest"], ["tests/harness", *chosen]),
+        # The scheduler cases are a project of their own, with their own dags folder.
+        (f"package/{name}-fidelity", ["--source=dagtest"], ["tests/fidelity"]),
+    ]
+    for data, measure, args in suites:
+        command = ["python"]
+        if name in EACH_MAJOR:  # Measuring nearly doubles the time, so only one Airflow 2 and one 3 pay for it.
+            shutil.rmtree(COVERAGE / data, ignore_errors=True)
+            (COVERAGE / data).mkdir(parents=True)
+            command = ["coverage", "run", f"--data-file={COVERAGE / data / '.coverage'}", *measure]
+        session.run(*command, "-m", "pytest", "-q", *args)
 
 
 @nox.session(allow_parallel=True)
@@ -89,13 +89,13 @@ def types(session):
 @for_each(reversed(AIRFLOW))  # The newest takes longest, so it starts first.
 def tests(session, airflow):
     """The DAGs' tests and dagtest's own, on one Airflow version."""
-    run_tests(session, airflow, airflow, everything=airflow == NEWEST)
+    run_tests(session, airflow, airflow)
 
 
 @nox.session(python=SECOND_PYTHON, download_python="never", allow_parallel=True)
 def second_python(session):
     """The tests on the newest Airflow with a newer Python, where that is installed."""
-    run_tests(session, NEWEST, f"python{SECOND_PYTHON}", everything=False)
+    run_tests(session, NEWEST, f"python{SECOND_PYTHON}")
 
 
 @nox.session(python=PYTHON, reuse_venv=False, allow_parallel=True)
@@ -120,7 +120,7 @@ def installs(session, airflow):
 
 @nox.session
 def coverage(session):
-    """Combines the versions: every line and branch of dags/, and 90% of the package's lines."""
+    """Combines Airflow 2 and 3: every line and branch of dags/, and 90% of the package's lines."""
     session.install("-c", f"constraints/airflow-{NEWEST}.txt", "coverage")
     for part, least in {"dags": 100, "package": 90}.items():
         data = f"--data-file={COVERAGE / part / '.coverage'}"

@@ -15,7 +15,7 @@ START = datetime(2024, 1, 1)
 MESSY = {
     "mes données/dags/sales/orders.py": IMPORTS
     + """
-BUCKET = Variable.get("settings", deserialize_json=True)["bucket"]
+BUCKET = Variable.get("settings", deserialize_json=True)["s3"]["bucket"]
 with DAG("Orders", start_date=START, schedule=Variable.get("when", "@daily")):
     fetch = HttpOperator(task_id="fetch", http_conn_id="shop")
     fetch >> BashOperator(task_id="load", bash_command="load.sh")
@@ -55,7 +55,7 @@ def test_init_leads_a_messy_repository_to_a_green_gate(tmp_path):
     assert code == 0, output
     assert theirs.items() < contents(tmp_path).items()
     assert yaml.safe_load((tmp_path / "fixtures/variables.yaml").read_text()) == {
-        "settings": {"bucket": "placeholder"},
+        "settings": {"s3": {"bucket": "placeholder_bucket"}},
         "target": "placeholder",
         "when": "@daily",
         "width": 1,

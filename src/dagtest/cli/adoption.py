@@ -89,6 +89,13 @@ def _write_fixtures(project: Project, steps: list[str]) -> CheckResult:
     folders = (project.dags, project.plugins, project.root / "include")
     asked = Placeholders(path for folder in folders for path in _sources(folder, (".py", *_TEMPLATE_SUFFIXES)))
     variables = dict.fromkeys(before.variables, TEXT) | asked.variables
+    # Where the checks found a value with which a file imports, that beats one read from the source.
+    proven = {key: text for file in before.files if file.imported for key, text in file.guessed.items()}
+    for name, value in variables.items():
+        if (text := proven.get(VARIABLE + name.upper())) and (
+            value == TEXT or (isinstance(value, dict) and "{" in text)
+        ):
+            variables[name] = json.loads(text) if "{" in text else text
     connections = {conn_id: asked.connection(conn_id) for conn_id in (*before.connections, *asked.connection_types)}
     written = {}
     for kind, prefix, values in (("variables", VARIABLE, variables), ("connections", CONNECTION, connections)):
