@@ -1,0 +1,183 @@
+"""Time whole processes of dagtest and its peers on this Python's Airflow, and print Markdown tables."""
+
+import argparse
+import os
+import platform
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from importlib.metadata import version
+from pathlib import Path
+
+from processes import Failed, Workshop, medians
+from repos import failing_chain, graph, hour_of_pokes, mapped
+
+PEERS = {"stock": "stock `dag.test()`", "box": "pytest-airflow-in-a-box"}
+SMALL = [graph(3)]
+
+MEMORY_PROBE = """\
+import psutil
+
+
+def pytest_runtest_logfinish():
+    with open("rss", "a") as file:
+        print(psutil.Process().memory_info().rss / 2**20, file=file)
+"""
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def table(title, *columns):
+    print(f"\n### {title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+
+
+def many(dags, tasks):
+    return [graph(tasks, seed) for seed in range(dags)]
+
+
+class Bench:
+    def __init__(self, workshop, repeats, peers):
+        self.job, self.repeats, self.wanted_peers = workshop.job, repeats, peers
+        self.peers = None
+        self.job("dagtest", SMALL).measure()
+
+    def working_peers(self):
+        """Runs each once, which also fills its caches."""
+        if self.peers is None:
+            self.peers = []
+            for peer in self.wanted_peers:
+                try:
+                    self.job(peer, SMALL).measure()
+                    self.peers.append(peer)
+                except Failed as error:
+                    print(f"\n{PEERS[peer]} is left out: it fails on this Airflow.")
+                    print(error, file=sys.stderr)
+        return self.peers
+
+    def seconds(self, *jobs):
+        return [cost.seconds for cost in medians(list(jobs), self.repeats)]
+
+    def ratios(self):
+        peers = self.working_peers()
+        table(
+            "Against the peers: time and peak memory", "Work", "dagtest", *map(PEERS.get, peers), "Ratio to the faster"
+        )
+        works = {"1 DAG of 3 tasks": SMALL, "20 DAGs of 10 tasks": many(20, 10), "1 DAG of 200 tasks": many(1, 200)}
+        for name, bodies in works.items():
+            costs = ours, *theirs = medians([self.job(tool, bodies) for tool in ["dagtest", *peers]], self.repeats)
+            ratio = f"{min(theirs).seconds / ours.seconds:.2f}" if theirs else "-"
+            row(name, *(f"{cost.seconds:.2f} s, {cost.megabytes:.0f} MB" for cost in costs), ratio)
+
+    def growth(self):
+        columns = "Process, 3", "Process, 100", "Process, 1,000", "Each of 100", "Each of 1,000", "Growth"
+        table("Growth: the cost of each beyond the first 3", "Work", *columns)
+        for name, shape in [("Tasks", graph), ("Mapped instances", mapped)]:
+            times = base, few, lots = self.seconds(*(self.job("dagtest", [shape(size)]) for size in (3, 100, 1000)))
+            each = (few - base) / 97, (lots - base) / 997
+            row(name, *(f"{t:.2f} s" for t in times), *(f"{t * 1000:.1f} ms" for t in each), f"{each[1] / each[0]:.2f}")
+
+    def repository(self):
+        table("One DAG's test in a large repository", "Alone", "Among 500 DAGs", "Ratio")
+        bodies = many(500, 10)
+        alone, among = self.seconds(self.job("dagtest", [bodies[250]]), self.job("dagtest", bodies, tested=[250]))
+        row(f"{alone:.2f} s", f"{among:.2f} s", f"{among / alone:.2f}")
+
+    def memory(self):
+        marks = (1, 100, 500, 1000)
+        table("Resident memory over 1,000 tests of 3 tasks (one process)", *(f"After {n:,}" for n in marks), "Process")
+        job = self.job("dagtest", SMALL, tested=[0] * 1000)
+        (job.folder / "conftest.py").write_text(MEMORY_PROBE)
+        seconds = job.measure().seconds
+        sizes = [float(line) for line in (job.folder / "rss").read_text().split()]
+        row(*(f"{sizes[n - 1]:.0f} MB" for n in marks), f"{seconds:.1f} s")
+
+    def special(self):
+        table("Other runs", "Work", "dagtest")
+        fails = 'run_dag(name, check=False).states["check"] == "upstream_failed"'
+        waits = "run_dag(name, check=False).elapsed.total_seconds() >= 3600"
+        debug, first = self.job("dagtest", SMALL), self.job("dagtest", SMALL)
+        debug.command = ["dags/pipeline_0.py"]
+        first.env["XDG_CACHE_HOME"] = str(first.folder / "cache")
+        first.fresh[first.folder / "cache"] = None
+        jobs = {
+            "A chain of 100 tasks whose first fails": self.job("dagtest", [failing_chain(100)], claim=fails),
+            "An hour of 5-second pokes": self.job("dagtest", [hour_of_pokes()], claim=waits),
+            "The debug run of 3 tasks, `python dags/FILE.py`": debug,
+            "The first ever run of 3 tasks, with an empty cache": first,
+        }
+        for name, seconds in zip(jobs, self.seconds(*jobs.values()), strict=True):
+            row(name, f"{seconds:.2f} s")
+
+    def watch(self):
+        peers = self.seconds(*(self.job(peer, SMALL) for peer in self.working_peers()))
+        table("From save to verdict, 1 DAG of 3 tasks", "`dagtest watch`", "The faster peer's re-run", "Ratio")
+        ours = statistics.median(times_to_verdict(self.job("dagtest", SMALL), saves=2 * self.repeats + 1))
+        row(f"{ours:.2f} s", *([f"{min(peers):.2f} s", f"{min(peers) / ours:.1f}"] if peers else ["-", "-"]))
+
+    def xdist(self):
+        table("100 DAGs of 10 tasks", "One process", "`-n 2`", "Ratio")
+        bodies = many(100, 10)
+        one, two = self.seconds(self.job("dagtest", bodies), self.job("dagtest", bodies, "-p", "xdist", "-n", "2"))
+        row(f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}")
+
+
+def times_to_verdict(job, saves):
+    command = [Path(sys.executable).with_name("dagtest"), "watch", "-q"]
+    dag, times = job.folder / "dags" / "pipeline_0.py", []
+    with subprocess.Popen(command, cwd=job.folder, env=job.env, stdout=subprocess.PIPE, text=True) as watch:
+
+        def verdict():
+            line = next((line for line in watch.stdout if re.search(r" in [\d.]+s", line)), "nothing")
+            if not line.startswith("1 passed"):
+                raise Failed(f"dagtest watch said {line}")
+
+        try:
+            verdict()
+            for save in range(saves):
+                time.sleep(1)
+                start = time.perf_counter()
+                dag.write_text(f"{dag.read_text()}saved = {save}\n")
+                verdict()
+                times.append(time.perf_counter() - start)
+        finally:
+            watch.terminate()
+    return times
+
+
+SECTIONS = ["ratios", "growth", "repository", "memory", "special", "watch", "xdist"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"default: all of {', '.join(SECTIONS)}")
+    parser.add_argument("--repeats", type=int, default=3, help="runs behind each median (default: 3)")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: both")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    if args.repeats < 1:
+        parser.error("--repeats must be at least 1")
+
+    machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}"
+    print(f"## Airflow {version('apache-airflow')}\n\n{machine}. Medians of {args.repeats}.")
+    ram = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="bench-") as scratch, tempfile.TemporaryDirectory(dir=ram) as memory:
+        try:
+            bench = Bench(Workshop(Path(scratch), Path(memory)), args.repeats, args.peers)
+            for section in args.sections or SECTIONS:
+                start = time.perf_counter()
+                getattr(bench, section)()
+                print(f"({section} took {time.perf_counter() - start:.0f} s)", file=sys.stderr)
+        except Failed as error:
+            sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    main()
