@@ -133,7 +133,7 @@ def test_a_missing_damaged_or_stale_template_is_rebuilt_also_by_two_at_once(repo
 def test_the_debugger_stops_in_a_task_and_quitting_ends_the_run(repo):
     repo.write(
         "dags/script.py",
-        SCRIPT.format("breakpoint(); print('went on')").replace(
+        SCRIPT.format("breakpoint()\n            print('went on')").replace(
             "retries=1", "retries=1, execution_timeout=__import__('datetime').timedelta(seconds=0.5)"
         ),
     )

@@ -28,10 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"dagtest {version('dagtest')}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name in _COMMANDS:
-        try:
-            importlib.import_module(f"{__name__}.{name}").add_to(commands)
-        except ModuleNotFoundError:
-            pass
+        importlib.import_module(f"{__name__}.{name}").add_to(commands)
     args = parser.parse_args(argv)
     return exit_code(lambda: args.handler(args))
 

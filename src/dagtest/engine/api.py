@@ -65,18 +65,20 @@ class Server:
 
         with comms.serving():
             try:
-                status, body = self._serve(sent)
+                status, body, headers = self._serve(sent)
             except HTTPException as error:
-                status, body = error.status_code, json.dumps({"detail": error.detail}, default=str).encode()
+                status, headers = error.status_code, {}
+                body = json.dumps({"detail": error.detail}, default=str).encode()
             except NoShortcut:
                 self.fallbacks += 1
-                return _stock_transport().handle_request(sent)
-        return self._httpx.Response(status, content=body, headers={"content-type": "application/json"})
+                with patch.object(comms, "all_threads_serve", True):
+                    return _stock_transport().handle_request(sent)
+        return self._httpx.Response(status, content=body, headers={**headers, "content-type": "application/json"})
 
     def close(self) -> None:
         """As an httpx transport."""
 
-    def _serve(self, sent: Any) -> tuple[int, bytes]:
+    def _serve(self, sent: Any) -> tuple[int, bytes, Any]:
         from starlette.requests import Request
         from starlette.responses import Response
 
@@ -95,11 +97,12 @@ class Server:
             "app": SimpleNamespace(state=self._state),
         }
         body = json.loads(content) if (content := sent.read()) else None
+        response = Response(status_code=route.built.status_code or 200)
         with ExitStack() as stack:
-            answer = _Solver(Request(scope), Response(), body, stack).call(route.built.dependant)
+            answer = _Solver(Request(scope), response, body, stack).call(route.built.dependant)
             if isinstance(answer, Response):
-                return answer.status_code, bytes(answer.body)
-            return route.built.status_code or 200, route.encode(answer)
+                return answer.status_code, bytes(answer.body), answer.headers
+            return response.status_code, route.encode(answer), response.headers
 
 
 class _Route:

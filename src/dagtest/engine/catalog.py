@@ -54,6 +54,9 @@ class Catalog:
             with create_session() as session:
                 (_write_on_3 if is_airflow_3() else _write_on_2)(dag, session)
             self.database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
+            if is_airflow_3() and is_on_assets(dag):  # It takes only events that came after it, in real time.
+                for table in ("dag_schedule_asset_reference", "dag_schedule_asset_alias_reference"):
+                    self.database.own.execute(f"UPDATE {table} SET created_at = '1970-01-01 00:00:00.000000'")
 
 
 def serializer() -> Any:

@@ -12,13 +12,16 @@ from typing import Any
 listener: Callable[[Any], None] | None = None
 """Hears each message before it is handled."""
 
+all_threads_serve = False
+"""Set while the stock server, which has threads of its own, handles a request."""
+
 _serving = threading.local()
 _one_at_a_time = threading.RLock()
 
 
 def is_serving() -> bool:
     """Whether this thread is playing the supervisor or the API server just now."""
-    return getattr(_serving, "depth", 0) > 0
+    return all_threads_serve or getattr(_serving, "depth", 0) > 0
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def _seams(dag: Any, create_run: Callable[..., Any]) -> Iterator[None]:
         # Mends: with no logical date it clears every run of the DAG. `_create` removes just the one that is replaced.
         clearer = moved("SerializedDAG") if installed() >= (3, 1) else module.DAG
         early.enter_context(patch.object(clearer, "clear_dags" if is_airflow_3() else "clear", lambda *_, **__: 0))
-        if installed() >= (3, 4):  # Mends: it parses and stores the whole dags folder for each run.
+        if installed() >= (3, 3):  # Mends: it parses and stores the whole dags folder for each run.
             from airflow.dag_processing.bundles.manager import DagBundlesManager
 
             nothing = dict.fromkeys(("__init__", "sync_bundles_to_db"), lambda *_, **__: None)
@@ -84,9 +84,8 @@ def _create(dag: Any, slot: Slot, now: datetime, conf: Any, session: Any, catalo
             "run_after": slot.run_after,
             "triggered_by": types.DagRunTriggeredByType(cause),
         }
-        run_id = dag.timetable.generate_run_id(
-            run_type=run_type, run_after=slot.run_after, data_interval=slot.data_interval
-        )
+        named_for = slot.run_after if installed() >= (3, 2) else slot.logical_date or slot.run_after
+        run_id = dag.timetable.generate_run_id(run_type=run_type, run_after=named_for, data_interval=slot.data_interval)
         if slot.logical_date is None:  # Airflow adds a random ending, which would differ from one test run to the next.
             run_id = run_type.generate_run_id(suffix=slot.run_after.isoformat())
     else:

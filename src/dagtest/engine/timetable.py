@@ -99,7 +99,7 @@ def _runs_from(dag: Any, first: Any) -> Iterator[Any]:
     if first and first > earliest:
         step = getattr(timetable, "_delta", None)
         if is_a(timetable, "CronMixin", "ContinuousTimetable"):
-            earliest = first
+            earliest = max(earliest, first - timedelta(seconds=is_a(timetable, "CronMixin")))  # Or it may miss a tick.
         elif type(step) is timedelta:
             earliest += timedelta(seconds=(first - earliest).total_seconds()) // step * step
     restriction, info = TimeRestriction(earliest, end, catchup=True), None

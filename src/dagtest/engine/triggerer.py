@@ -2,18 +2,17 @@
 
 import asyncio
 import pkgutil
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
-from unittest.mock import patch
 
 from dagtest.engine.job import Job
 from dagtest.engine.readiness import load_tis
 from dagtest.engine.versions import is_airflow_3, moved
 
 
-def run_trigger(job: Job) -> list[Any]:
-    """Wait for the trigger's first event and hand it to Airflow. Gives the callback requests that follow from it."""
-    from airflow.callbacks.database_callback_sink import DatabaseCallbackSink
+def run_trigger(job: Job, submit_event: Callable[[Job, int, Any], None]) -> None:
+    """Wait for the trigger's first event and hand it to Airflow."""
     from airflow.models.trigger import Trigger
     from airflow.utils.session import create_session
 
@@ -23,21 +22,16 @@ def run_trigger(job: Job) -> list[Any]:
         ti = load_tis([instance], session)[instance]
         stored = session.get(Trigger, ti.trigger_id)
     instance.waits_for = f"its trigger {stored.classpath.rpartition('.')[2]}"
-    event = None
     try:
         trigger = _rebuild(stored, ti)
         with job.dag_code():
             event = asyncio.run(_first_event(trigger))
+        if event is None:
+            raise RuntimeError("The trigger ended without an event.")
+        submit_event(job, stored.id, event)
     except Exception as error:
         instance.trigger_error = error
-    requests: list[Any] = []
-    with patch.object(DatabaseCallbackSink, "send", lambda _, callback, **__: requests.append(callback)):
-        if event is None:
-            Trigger.submit_failure(stored.id, exc=instance.trigger_error)
-        else:
-            Trigger.submit_event(stored.id, event)
-            instance.result.xcoms |= getattr(event, "xcoms", None) or {}
-    return requests
+        Trigger.submit_failure(stored.id, exc=error)
 
 
 def _rebuild(stored: Any, ti: Any) -> Any:

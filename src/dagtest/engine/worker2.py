@@ -10,6 +10,7 @@ from unittest.mock import patch
 from airflow.models import taskinstance
 from airflow.models.dag import DAG, DagModel
 from airflow.models.dagrun import DagRunNote
+from airflow.models.trigger import Trigger
 from airflow.models.xcom import XCom
 from airflow.utils import task_instance_session
 from airflow.utils.session import create_session
@@ -97,17 +98,15 @@ def run_task(job: Job, task: Any) -> BaseException | None:
 def run_callbacks(job: Job, request: Any) -> None:
     dag = job.run.dag
     with create_session() as session:
-        if job.instance is None:
-            success = not request.is_failure_callback
-            if found := DAG.fetch_callback(dag, request.run_id, success=success, reason=request.msg, session=session):
-                kind = "on_success_callback" if success else "on_failure_callback"
-                DAG.execute_callback(job.watched(found[0], kind), found[1], dag.dag_id)
-        else:
-            from airflow.dag_processing import processor
+        success = not request.is_failure_callback
+        if found := DAG.fetch_callback(dag, request.run_id, success=success, reason=request.msg, session=session):
+            kind = "on_success_callback" if success else "on_failure_callback"
+            DAG.execute_callback(job.watched(found[0], kind), found[1], dag.dag_id)
 
-            with patch.object(processor, "_run_finished_callback", taskinstance._run_finished_callback):
-                bag = SimpleNamespace(dags={dag.dag_id: dag})
-                processor.DagFileProcessor._execute_task_callbacks(bag, request, False, session=session)
+
+def submit_event(job: Job, trigger_id: int, event: Any) -> None:
+    """The callbacks that a task-ending event asks for are stored, and no part of Airflow 2 runs them."""
+    Trigger.submit_event(trigger_id, event)
 
 
 def read_xcoms(run: LiveRun, session: Any) -> None:

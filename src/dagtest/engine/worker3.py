@@ -7,9 +7,13 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import msgspec
 import structlog
 from airflow import settings
+from airflow.callbacks.database_callback_sink import DatabaseCallbackSink
+from airflow.models.trigger import Trigger
 from airflow.sdk.api.datamodels._generated import TaskInstance
+from airflow.sdk.execution_time import comms as messages
 from airflow.sdk.execution_time import supervisor, task_runner
 from airflow.sdk.execution_time.xcom import XCom
 from airflow.utils.session import create_session
@@ -141,6 +145,20 @@ def run_callbacks(job: Job, request: Any) -> None:
         execute(bag, type(request).from_json(request.to_json()), log)
     finally:
         setattr(owner, kind, callbacks)
+
+
+def submit_event(job: Job, trigger_id: int, event: Any) -> None:
+    assert job.instance
+    result, requests = job.instance.result, []
+    if not is_a(event, "BaseTaskEndEvent"):  # On its way from the triggerer, a tuple becomes a list.
+        event.payload = msgspec.msgpack.decode(msgspec.msgpack.encode(event.payload, enc_hook=messages._msgpack_enc_hook))
+    with patch.object(DatabaseCallbackSink, "send", lambda _, callback, **__: requests.append(callback)):
+        Trigger.submit_event(trigger_id, event)
+    place = {"dag_id": job.run.dag_id, "run_id": job.run.run_id, "task_id": result.task_id, "map_index": result.map_index}
+    for key in getattr(event, "xcoms", None) or ():
+        result.xcoms[key] = comms.Idle().send(messages.GetXCom(key=key, **place)).value
+    for request in requests:
+        run_callbacks(job, request)
 
 
 def read_xcoms(run: LiveRun, session: Any) -> None:

@@ -63,11 +63,7 @@ class Workers:
         self._start(instance.run, instance, work, self._data_of(task))
 
     def start_trigger(self, instance: Instance) -> None:
-        def work(job: Job) -> None:
-            for request in run_trigger(job):
-                self.airflow.run_callbacks(job, request)
-
-        self._start(instance.run, instance, work)
+        self._start(instance.run, instance, lambda job: run_trigger(job, self.airflow.submit_event))
 
     def start_callbacks(self, run: LiveRun, request: Any) -> None:
         self._start(run, None, lambda job: self.airflow.run_callbacks(job, request))
