@@ -111,11 +111,8 @@ def installs(session, airflow):
         with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
             session.run("python", "-c", unmoved)
             session.run("dagtest", "init")
-            session.run("pytest", "-q")
-            session.run("dagtest", "new", "first_dag")
-            session.run("dagtest", "init")
-            session.run("pytest", "-q", "tests/structure", "--dagtest-report=report")
-            session.run("dagtest", "run", "first_dag")
+            session.run("pytest", "-q", "--dagtest-report=report")
+            session.run("dagtest", "run", "hello")
 
 
 @nox.session

@@ -98,6 +98,15 @@ def test_existing_settings_and_fixtures_are_left_for_their_owner_to_edit(tmp_pat
     assert not (tmp_path / "pytest.ini").exists()
 
 
+@pytest.mark.any_airflow
+def test_an_empty_folder_gets_a_first_dag(tmp_path):
+    assert "dagtest run hello" in run(tmp_path, "dagtest", "init")[1]
+
+    code, output = run(tmp_path, "pytest", "-q")
+
+    assert (code, "3 passed" in output) == (0, True), output
+
+
 def test_a_new_dag_runs_and_its_test_fails_for_the_right_reason(tmp_path):
     assert run(tmp_path, "dagtest", "new", "Daily-Report")[0] == 0
 

@@ -17,7 +17,7 @@ import yaml
 from dagtest.checks import check_project
 from dagtest.checks.findings import CheckResult
 from dagtest.cli.placeholders import TEXT, Placeholders
-from dagtest.cli.scaffold import airflow_version, module_name, template, write
+from dagtest.cli.scaffold import airflow_version, module_name, template, write, write_dag
 from dagtest.errors import DagtestError
 from dagtest.project import Project, pytest_settings
 from dagtest.results import DagShape
@@ -42,8 +42,8 @@ def adopt(folder: Path, dags: Path | None) -> None:
     write(project, project.root / ".github" / "workflows" / "dagtest.yml", workflow)
     if result.findings:
         steps.append(f"Mend what `dagtest check` finds ({len(result.findings)} now). pytest fails until then.")
-    dag_id = next((shape.dag_id for file in result.files for shape in file.shapes), None)
-    steps += ["Run `pytest`.", f"Try `dagtest run {dag_id}`." if dag_id else "Start a DAG with `dagtest new NAME`."]
+    dag_id = next((shape.dag_id for file in result.files for shape in file.shapes), "DAG_ID")
+    steps += ["Run `pytest`.", f"Try `dagtest run {dag_id}`, or start a DAG with `dagtest new NAME`."]
     print("\nNext:", *(f"{number}. {step}" for number, step in enumerate(steps, 1)), sep="\n")
 
 
@@ -79,7 +79,8 @@ def _settle(folder: Path, dags: Path | None) -> Project:
         write(project, project.root / "pytest.ini", f"[pytest]\n{setting}\n{testpaths}")
     elif wanted != project:
         raise DagtestError(f"init changes no file. Add `{setting}` to your pytest settings, and run it again.")
-    wanted.dags.mkdir(parents=True, exist_ok=True)
+    if not any(_sources(wanted.dags, (".py", ".zip"))):  # The checks fail on a folder with nothing to check.
+        write_dag(wanted, "hello", body='return "done"')
     return wanted
 
 

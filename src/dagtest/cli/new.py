@@ -2,7 +2,6 @@
 
 import argparse
 import re
-from datetime import date
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -23,22 +22,20 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
 
 
 def _new(args: argparse.Namespace) -> int:
-    from dagtest.cli.scaffold import airflow_version, module_name, template, write
+    from dagtest.cli.scaffold import module_name, run_test_of, template, write, write_dag
 
     dag_id, module = args.name, module_name(args.name)
     if not re.fullmatch(r"[^\W\d_][\w.-]{0,199}", dag_id) or dag_id.endswith(".py"):
         raise DagtestError(f"NAME is a DAG id: a letter, then up to 199 letters, digits, _ - or dots. Not {dag_id!r}.")
     project = Project.find(Path.cwd()) or Project.from_settings(Path.cwd(), {})
-    decorators = "airflow.decorators" if airflow_version().startswith("2.") else "airflow.sdk"
-    test, dag = project.root / "tests" / "runs" / f"test_{module}.py", project.dags / f"{module}.py"
+    test, dag = run_test_of(project, dag_id), project.dags / f"{module}.py"
     # pytest cannot collect two test files of one name.
     for path in (dag, project.dags / module, *(project.root / "tests").rglob(test.name)):
         if path.exists():
             raise DagtestError(f"{project.relative(path)} exists already. Choose another name.")
     if (spec := find_spec(module)) and spec.origin:
         raise DagtestError(f"{project.relative(dag)} would clash with Python's module {module!r}. Choose another name.")
-    write(project, test, template("run", dag_id=dag_id))
-    write(project, dag, template("dag", dag_id=dag_id, decorators=decorators, year=date.today().year))
+    write_dag(project, dag_id, body='"""Write the code that makes the test pass."""')
     write(project, project.fixtures / "http" / dag_id / "default.yaml", template("recording"))
     print(f"\nNext: `pytest {project.relative(test)}` fails. Say there what the DAG must do, then make it pass.")
     return 0

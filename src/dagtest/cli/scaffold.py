@@ -1,6 +1,7 @@
 """Writes new files into a project from templates, and never over an old one."""
 
 import re
+from datetime import date
 from importlib import metadata
 from pathlib import Path
 from string import Template
@@ -24,6 +25,18 @@ def write(project: Project, path: Path, text: str) -> None:
     except OSError as error:
         raise DagtestError(f"{project.relative(path)} cannot be written: {error}") from None
     print(f"wrote  {project.relative(path)}")
+
+
+def write_dag(project: Project, dag_id: str, body: str) -> None:
+    """A DAG of one task, and a test that expects "done" from it."""
+    decorators = "airflow.decorators" if airflow_version().startswith("2.") else "airflow.sdk"
+    dag = template("dag", dag_id=dag_id, decorators=decorators, year=date.today().year, body=body)
+    write(project, run_test_of(project, dag_id), template("run", dag_id=dag_id))
+    write(project, project.dags / f"{module_name(dag_id)}.py", dag)
+
+
+def run_test_of(project: Project, dag_id: str) -> Path:
+    return project.root / "tests" / "runs" / f"test_{module_name(dag_id)}.py"
 
 
 def module_name(dag_id: str) -> str:
