@@ -5,6 +5,7 @@ import textwrap
 import pytest
 
 from dagtest.checks import check_project
+from dagtest.engine import inspection
 from dagtest.engine.versions import is_airflow_3
 from dagtest.project import Project
 
@@ -66,6 +67,7 @@ FAULTY = {
     "undefined": (template("echo {{ ds_nodsh }}"), "template", 2, "Did you mean 'ds_nodash'"),
     "param": (template("{{ params.tabel }}", 'params={"table": "a"}'), "template", 2, "Did you mean 'table'"),
     "manual_param": (template("{{ params.b }}", 'params={"a": 1}, schedule=None'), "template", 2, "'b'"),
+    "nested_param": (template("{{ params.a.c }}", 'params={"a": {"b": 1}}'), "template", 2, "'c'"),
     "no_such_macro": (template("{{ macros.ds_subtract(ds, 1) }}"), "template", 2, "ds_subtract"),
     "no_such_filter": (template("{{ ds | nodash }}"), "template", 2, "nodash"),
     "text_is_no_date": (template("{{ ds | ds_nodash }}"), "template", 2, "strftime"),
@@ -125,6 +127,8 @@ SOUND_TEMPLATES = [
     "{% macro twice(x) %}{{ x }}{{ x }}{% endmacro %}{{ twice(ds) }}{% for i in range(2) %}{{ loop.last }}{% endfor %}",
     "{{ mine(ds).anything }} {{ ds | own }} {{ macros.extra.shout(ds) }} {% include dag_run.conf.file %}",
     "{{ prev_start_date_success.year }} {{ task.task_id }} {{ dag.dag_id }} {{ task_instance.map_index }}",
+    "{% set a = [] %}{% for r in dag_run.conf.rows %}{% do a.append(r) %}{% endfor %}{{ a | first }} {{ a[0].x }}",
+    "{% set ns = namespace(a=run_id) %}{% set ns.a = 2 %}{{ (dag_run.conf or {})['k'] }}",
     "{% raw %}{{ .Name }}{% endraw %}",
     "./load.sh ",
     "good.sh",
@@ -236,6 +240,17 @@ def test_what_has_no_fixture_is_a_note(checked):
 def test_a_waiver_is_counted_and_a_mistyped_one_is_noted(checked):
     assert checked["waived_by_comment"].waived == 1
     assert "Did you mean 'network'?" in checked["waived_by_comment"].notes[0].cause
+
+
+def test_a_params_schema_is_checked_once(repo, mocker):
+    repo.harness.loader.files()
+    from airflow.providers.common.compat.sdk import Param
+
+    real = mocker.patch("jsonschema.Draft202012Validator.check_schema")
+    inspection.check_schemas_once()
+
+    assert [Param(n, type="integer").resolve() for n in range(3)] == [0, 1, 2]
+    assert real.call_count == 1
 
 
 def on_github(repo, *args):

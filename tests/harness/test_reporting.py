@@ -23,12 +23,13 @@ def etl():
         return Variable.get("go") == "yes"
 
     @task(retries=1)
-    def right(run, n):
+    def work(run, n):
         with tempfile.NamedTemporaryFile() as file:
             return [uuid.uuid4().hex, str(datetime.now()), time.time(), file.name, __file__, Variable.get("api_token")]
 
-    gate = left()
-    pick() >> [gate, right.partial(run="{{ run_id }}").expand(n=[1, 2])]
+    gate, start = left(), EmptyOperator(task_id="right")
+    pick() >> [gate, start]
+    start >> work.partial(run="{{ run_id }}").expand(n=[1, 2])
     gate >> EmptyOperator(task_id="done")
 
 etl()
@@ -41,7 +42,7 @@ def test_left(run_dag, go):
     run_dag("etl", variables={"side": "left", "go": go})
 
 def test_right(run_dag):
-    run_dag("etl", variables={"side": "right", "api_token": "Zq7wh9Kx41pLm"}, fail={"right": [OSError()]})
+    run_dag("etl", variables={"side": "right", "api_token": "Zq7wh9Kx41pLm"}, fail={"work": [OSError()]})
 
 @pytest.mark.skip
 def test_skipped():
@@ -65,7 +66,7 @@ def test_full_coverage_passes_the_gate_and_a_second_run_on_two_workers_differs_i
     shared = suite.pytest("--dagtest-cov-fail-under=100", "--dagtest-report=b", "-n2")
 
     for done in alone, shared:
-        assert (done.returncode, row(done.stdout, "etl")) == (0, ["4/4", "4/4", "100%"]), done.stdout
+        assert (done.returncode, row(done.stdout, "etl")) == (0, ["5/5", "4/4", "100%"]), done.stdout
     assert sorted(path.name for path in (suite.root / "b").iterdir()) == ["index.html", "runs.json", "summary.md"]
     assert not any("Zq7wh9" in path.read_text() for path in (suite.root / "b").iterdir())
     compared = suite.python("-m", "dagtest", "diff", "a/runs.json", "b")
@@ -77,13 +78,13 @@ def test_untested_dags_and_broken_files_fail_the_gate(suite):
     suite.dag("untested", 'with DAG("untested"):\n    task(lambda: 1, task_id="a")()')
     suite.dag("broken", "1 / 0")
 
-    done = suite.pytest("--dagtest-cov-fail-under=51", "-k", "yes")
+    done = suite.pytest("--dagtest-cov-fail-under=45.5", "-k", "yes")
 
     assert done.returncode == 1
-    assert row(done.stdout, "etl") == ["3/4", "2/4", "62%", "right, left -> skip, pick -> right"]
+    assert row(done.stdout, "etl") == ["3/5", "2/4", "55%", "right, work, left -> skip, pick -> right"]
     assert row(done.stdout, "untested") == ["0/1", "0/0", "0%", "a"]
     assert row(done.stdout, "dags/broken.py")[-1] == "does not import"
-    assert "FAIL: DAG coverage is 50%, under the required 51%." in done.stdout
+    assert "FAIL: DAG coverage is 45.4%, under the required 45.5%." in done.stdout
 
 
 @pytest.mark.any_airflow
@@ -99,7 +100,7 @@ def test_a_remote_worker_reports_its_runs_and_outcomes(suite):
         finally:
             server.kill()
 
-    assert row(done.stdout, "TOTAL") == ["4/4", "4/4", "100%"], done.stdout
+    assert row(done.stdout, "TOTAL") == ["5/5", "4/4", "100%"], done.stdout
     tests = json.loads((suite.root / "out/runs.json").read_text())["tests"]
     assert [(test["outcome"], len(test["runs"])) for test in tests] == [
         *[("passed", 1)] * 3,

@@ -38,19 +38,16 @@ class FileCheck:
         self._result.imported = not parsed.error
         self._explain(parsed)
         for dag in parsed.dags:
+            self._result.tags[dag.dag_id] = [*map(str, dag.tags or ())]
             try:
-                serialized = stability.comparable(inspection.serialize(dag))
-                facts = DagFacts(shape(dag, self._harness.project), [*dag.task_group_dict], serialized)
+                self._result.serialized[dag.dag_id] = stability.comparable(inspection.serialize(dag, validate=thorough))
             except Exception as error:
                 cause = f"DAG {dag.dag_id!r} does not serialize: {str(error).strip()[:500]}"
                 self._add("serialization", line_of(self._source, dag.dag_id), cause, dag_id=dag.dag_id)
                 self._result.imported = False
-                continue
-            finally:
-                self._result.tags[dag.dag_id] = [*map(str, dag.tags or ())]
-            self._result.dags.append(facts)
-            if thorough:
-                self._examine_tasks(dag, facts)
+            else:
+                if thorough:
+                    self._examine_tasks(dag)
         if thorough:
             self._read_source()
             self._note_fixtures(parsed.missing)
@@ -107,7 +104,7 @@ class FileCheck:
         for dag_id in sorted({dag.dag_id for dag in parsed.dags if made[dag.dag_id] > 1}):
             cause = f"Duplicate DAG id {dag_id!r}: this file makes {made[dag_id]} DAGs with it."
             self._add("duplicate-id", line_of(self._source, dag_id), cause, dag_id=dag_id)
-        if not text:
+        if not text or text.startswith("AirflowDagDuplicatedIdException"):
             return
         if self._may_be_the_guess(parsed):
             names = ", ".join(sorted(repr(each.key) for each in self._needed))
@@ -135,7 +132,8 @@ class FileCheck:
             places.append((str(error.filename), error.lineno or 1))
         return (line for name, line in reversed(places) if Path(name).resolve() == self._path.resolve())
 
-    def _examine_tasks(self, dag: Any, facts: DagFacts) -> None:
+    def _examine_tasks(self, dag: Any) -> None:
+        self._result.dags.append(facts := DagFacts(shape(dag, self._harness.project), [*dag.task_group_dict]))
         # With a made-up number or JSON value, tasks and params may be missing that the real one would give.
         trusted = all(value.removeprefix("http://").startswith(MADE_UP) for value in self._result.guessed.values())
         trial = Trial(dag)
@@ -162,7 +160,7 @@ class FileCheck:
         """Find sets, and what the tasks' own code will look up."""
         if not self._result.imported or not re.search(r"Variable|conn|set\(|(?<![{])\{[^{:]*\}", self._source):
             return
-        for node in ast.walk(ast.parse(self._source)):
+        for node in ast.walk(ast.parse(self._path.read_bytes())):
             match node:
                 case ast.Set() | ast.SetComp() | ast.Call(func=ast.Name(id="set" | "frozenset")):
                     self._result.uses_sets = True

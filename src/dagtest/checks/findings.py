@@ -66,7 +66,6 @@ class Reference:
 class DagFacts:
     shape: DagShape
     groups: list[str]
-    serialized: str
     references: list[tuple[str, Reference, int | None]] = field(default_factory=list)
     """Each with the id of the task that holds it, and its line."""
 
@@ -85,6 +84,7 @@ class FileResult:
     """The `AIRFLOW_VAR_*` and `AIRFLOW_CONN_*` values that were made up, in place of fixtures, to import it."""
     imported: bool = False
     tags: dict[str, list[str]] = field(default_factory=dict)
+    serialized: dict[str, str] = field(default_factory=dict)
     uses_sets: bool = False
     waived: int = 0
 

@@ -3,19 +3,22 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 
 from dagtest.checks import stability
 from dagtest.checks.findings import FIXES, MADE_UP, CheckResult, DagFacts, FileResult, Finding, line_of, source_of
-from dagtest.checks.processes import Progress, parse_under_seeds
+from dagtest.checks.processes import Progress, parse_under_seeds, thorough_seed
 from dagtest.errors import did_you_mean
 from dagtest.project import Project
 
 
 def check_project(project: Project, progress: Progress = lambda done, total: None) -> CheckResult:
     """Check every DAG file. They are imported in other processes, and no task runs."""
-    files, again = parse_under_seeds(project, (1, 2), None, progress)
+    both = zip(*parse_under_seeds(project, (1, 2), None, progress), strict=False)
+    pairs = [(a, b) if thorough_seed(Path(a.file).name) == 1 else (b, a) for a, b in both]
+    files = [file for file, _ in pairs]
     sources = {file.file: source_of(project.root / file.file) for file in files}
-    steady = [file for file, other in zip(files, again, strict=False) if _compare(file, other, sources[file.file])]
+    steady = [file for file, other in pairs if _compare(file, other, sources[file.file])]
     # A set of two keeps its order under half of all seeds, so a file with sets gets more of them.
     if doubtful := [file for file in steady if file.uses_sets]:
         passes = parse_under_seeds(project, (3, 4), [project.root / file.file for file in doubtful], progress)

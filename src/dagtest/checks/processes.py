@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,10 +21,15 @@ from dagtest.project import Project
 Progress = Callable[[int, int], None]
 
 
+def thorough_seed(file_name: str) -> int:
+    """Seeds 1 and 2 share the work. Under all seeds but this one, a file is only parsed, and with a later clock."""
+    return 1 + zlib.crc32(os.fsencode(file_name)) % 2
+
+
 def parse_under_seeds(
     project: Project, seeds: tuple[int, int], paths: list[Path] | None, progress: Progress
 ) -> list[list[FileResult]]:
-    """The results under each hash seed, side by side. Seed 1 is the thorough pass; the others have a later clock."""
+    """Each file's result under each of two hash seeds, made side by side."""
     workers: list[subprocess.Popen[bytes]] = []
     stopping = False
 
@@ -33,7 +39,7 @@ def parse_under_seeds(
         while not stopping and (files is None or len(results) < len(files)):
             with tempfile.TemporaryFile() as log, _worker(seed, scratch, log) as worker:
                 workers.append(worker)
-                messages = _messages(worker, (project, files and files[len(results) :], seed == 1))
+                messages = _messages(worker, (project, files and files[len(results) :], seed))
                 if not isinstance(listed := next(messages, None), list):
                     raise listed or DagtestError(f"Airflow does not start:\n{_read(log)[-3000:]}")
                 files = files or listed
@@ -83,6 +89,8 @@ def _death(project: Project, path: Path, code: int, log: IO[bytes]) -> FileResul
     line = re.search(rf'{re.escape(ascii(path.name)[1:-1])}", line (\d+) in', "".join(stack))
     if stack and stack[0].startswith("Timeout"):
         name, cause = "hang", "Importing this file timed out: it hangs, and does not stop when told to."
+    elif "dagtest/checks/worker.py" in (last := text.rpartition("Traceback (most")[2]) and not stack:
+        name, cause = "crash", "\n".join(["Checking this file fails:", *last.splitlines()[-4:]])
     elif code < 0:
         name, cause = "crash", f"Importing this file crashes Python: {signal.strsignal(-code)}."
     else:

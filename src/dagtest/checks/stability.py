@@ -25,7 +25,7 @@ def comparable(serialized: dict[str, Any]) -> str:
 
 def difference(first: FileResult, second: FileResult) -> list[tuple[str | None, str, str]]:
     """For each DAG that differs: its id, the name of what differs, and how."""
-    before, after = ({dag.shape.dag_id: dag.serialized for dag in result.dags} for result in (first, second))
+    before, after = first.serialized, second.serialized
     if before.keys() != after.keys():
         failure = "".join(f" {each.cause}" for each in second.findings[:1] if not second.imported)
         return [(None, "", f"the ids of its DAGs: {_short(sorted(before))}, then {_short(sorted(after))}.{failure}")]

@@ -3,7 +3,9 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from datetime import datetime
+from types import CodeType
 from typing import Any
 
 import jinja2
@@ -16,6 +18,9 @@ _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 # Only code from here is called. A macro or filter of the user's may reach for anything, so its result is unknown.
 _HARMLESS = re.compile(r"(builtins|datetime|pendulum|dateutil|json|jinja2|airflow(?!.*\.macros\.))\b")
 _RUN_FACTS = ("run_type", "logical_date", "execution_date", "data_interval_start", "data_interval_end")
+# Named so for Jinja's message: 'params object' has no attribute 'x'.
+_Params = type("params", (dict,), {"__module__": "builtins"})
+_compiled: dict[str, CodeType] = {}
 
 
 class _Unknown:
@@ -41,11 +46,16 @@ class _Unknown:
         return _MARK
 
 
+@dataclass(repr=False)
 class _Outline:
     """Has the attributes of a real object. Their values are unknown, but for the `facts`."""
 
-    def __init__(self, name: str, real: Any, facts: tuple[str, ...]) -> None:
-        self.name, self.real, self.facts = name, real, facts
+    name: str
+    real: Any
+    facts: tuple[str, ...] = ()
+
+    def __repr__(self) -> str:
+        return _MARK
 
 
 class Trial:
@@ -69,27 +79,39 @@ class Trial:
 
     def _fault(self, text: str, is_file: bool) -> tuple[str, str, str] | None:
         try:
-            template = self._env.get_template(text) if is_file else self._env.from_string(text)
+            template = self._env.get_template(text) if is_file else self._compile(text)
         except (jinja2.TemplateNotFound, OSError):
             fix = "If it is a command, end it with a space. Put a file beside the DAG, or in template_searchpath."
             return "", f": its ending makes Airflow take {text[-200:]!r} for a template file, and there is none.", fix
         except jinja2.TemplateSyntaxError as error:
             return "".join(text.splitlines()[error.lineno - 1 :][:1]), f": {error.message}", ""
-        # Unknown values count as true once and as false once, to go down both sides of an `if`.
         for kind in inspection.run_kinds(self._dag):
-            for self._guess in (True, False):
-                context = self._context(kind)
-                try:
-                    template.render(context)
-                except jinja2.TemplatesNotFound:  # An unknown name, taken for an empty list of them.
-                    continue
-                except jinja2.TemplateError as error:
-                    name = "".join(re.findall(r"'([^']*)'(?: is undefined)?$", str(error)))
-                    if _MARK not in str(error) and not (name and re.search(rf"\bset\s+{re.escape(name)}\b", text)):
-                        return name, f" in {kind} runs: {error}.", self._fix(name, str(error), context)
-                except Exception:  # A stand-in was put to a use that it cannot serve.
-                    continue
+            # Unknown values count as true once and as false once, to go down both sides of an `if`.
+            errors = [self._render(template, kind, truth) for truth in (True, False)]
+            for message in filter(None, errors):
+                name = "".join(re.findall(r"'([^']*)'(?: is undefined)?$", message))
+                # Those guesses can pick a way that no run takes: into `(conf or {}).x`, or past each `set`.
+                by_chance = re.match("'?(dict|list|None)|No (first|last) item", message) or (
+                    name and f"set {name}" in text
+                )
+                if all(errors) or not by_chance:
+                    return (
+                        name,
+                        f" in {kind} runs: {message.rstrip('.')}.",
+                        self._fix(name, message, self._context(kind)),
+                    )
         return None
+
+    def _render(self, template: Any, kind: str, truth: bool) -> str:
+        self._guess = truth
+        context = self._context(kind)
+        try:
+            template.render(context)
+        except Exception as error:
+            # Any other is from a stand-in that was put to a use that it cannot serve.
+            is_real = isinstance(error, jinja2.TemplateError) and not isinstance(error, jinja2.TemplatesNotFound)
+            return str(error) if is_real and _MARK not in str(error) else ""
+        return ""
 
     def _fix(self, name: str, message: str, context: dict[str, Any]) -> str:
         if message.startswith("'params object'"):
@@ -104,28 +126,23 @@ class Trial:
         return near if near.startswith("Did") else ""
 
     def _context(self, kind: str) -> dict[str, Any]:
-        real, unknown = inspection.context(kind), functools.partial(_Unknown, self._guess)
-        # `type`, since `isinstance` would wake the lazy values, which ask the database.
-        context = {
-            name: value if issubclass(type(value), str | datetime) else unknown() for name, value in real.items()
-        }
-        params: Any = {**self._dag.params.dump(), **self._task.params.dump()}
-        if kind == "manual":  # Whoever triggers the run gives the values, and any names that the DAG does not declare.
-            params = {name: value if value and isinstance(value, dict) else unknown() for name, value in params.items()}
-        events = (name for name in real if name.startswith("triggering_"))
-        return {
-            **context,
-            **dict.fromkeys(events, _Unknown(kind == "asset-triggered")),
-            **dict.fromkeys(("run_id", "task_instance_key_str"), unknown()),
-            **dict.fromkeys(("ti", "task_instance"), _Outline("ti", real["ti"], ())),
-            "dag_run": _Outline("dag_run", real["dag_run"], _RUN_FACTS),
+        unknown = _Unknown(self._guess)
+        params: Any = inspection.params(self._dag) | inspection.params(self._task)
+        if kind == "manual":  # Whoever triggers the run gives the values, and any names if the DAG declares none.
+            params = {name: value if value and isinstance(value, dict) else unknown for name, value in params.items()}
+        return _shared_context(kind, self._guess) | {
             "dag": _Outline("dag", self._dag, ("dag_id",)),
-            "task": unknown() if hasattr(self._task, "partial_kwargs") else _Outline("task", self._task, ()),
-            "macros": real["macros"],
-            "params": _Params(params) if params or kind != "manual" else unknown(),
-            "var": {"value": unknown(("var",)), "json": unknown(("var",))},
-            "conn": unknown(("conn",)),
+            "task": unknown if hasattr(self._task, "partial_kwargs") else _Outline("task", self._task),
+            "params": _Params(params) if params or kind != "manual" else unknown,
         }
+
+    def _compile(self, text: str) -> Any:
+        """Compiling is the slow part, and most templates differ only in the plain text round their tags."""
+        if self._dag.jinja_environment_kwargs or self._dag.user_defined_filters:
+            return self._env.from_string(text)
+        if (tags := re.sub(r"(\A|[}%]\})[^{}]*(?=\{[{%]|\Z)", r"\1", text)) not in _compiled:
+            _compiled[tags] = self._env.compile(text)
+        return self._env.template_class.from_code(self._env, _compiled[tags], self._env.make_globals(None))
 
     @functools.cached_property
     def _env(self) -> Any:
@@ -169,14 +186,21 @@ class Trial:
         return filtered
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
-        if isinstance(function, jinja2.runtime.Macro | jinja2.Undefined):
+        if isinstance(function, jinja2.runtime.Macro | jinja2.Undefined) or function is jinja2.utils.Namespace:
             return call()
-        values = [*args, *kwargs.values()]
-        owner = type(getattr(function, "__self__", function))
+        values, owner = [*args, *kwargs.values()], type(getattr(function, "__self__", function))
+        if owner in (list, dict) and getattr(function, "__name__", "") in (
+            "append",
+            "extend",
+            "insert",
+            "update",
+            "setdefault",
+        ):
+            return call()
         harmless = not isinstance(function, _Unknown) and _HARMLESS.match(
             getattr(function, "__module__", None) or owner.__module__
         )
-        if harmless and _MARK not in repr(values) and not any(isinstance(each, _Outline) for each in values):
+        if harmless and _MARK not in repr(values):
             try:
                 return call()
             except (TypeError, ValueError, AttributeError) as error:
@@ -200,5 +224,17 @@ class Trial:
             (self.variables if path == ("var",) else self.connections).add(name)
 
 
-# Named so for Jinja's message: 'params object' has no attribute 'x'.
-_Params = type("params", (dict,), {"__module__": "builtins"})
+@functools.cache
+def _shared_context(kind: str, guess: bool) -> dict[str, Any]:
+    real, unknown = inspection.context(kind), _Unknown(guess)
+    return {
+        # `type`, since `isinstance` would wake the lazy values, which ask the database.
+        **{name: value if issubclass(type(value), str | datetime) else unknown for name, value in real.items()},
+        **{name: _Unknown(kind == "asset-triggered") for name in real if name.startswith("triggering_")},
+        **dict.fromkeys(("run_id", "task_instance_key_str"), unknown),
+        **dict.fromkeys(("ti", "task_instance"), _Outline("ti", real["ti"])),
+        "dag_run": _Outline("dag_run", real["dag_run"], _RUN_FACTS),
+        "macros": real["macros"],
+        "var": dict.fromkeys(("value", "json"), _Unknown(guess, ("var",))),
+        "conn": _Unknown(guess, ("conn",)),
+    }

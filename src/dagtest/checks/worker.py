@@ -5,21 +5,23 @@ import faulthandler
 import os
 import pickle
 import sys
+import time
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 
 import time_machine
 
 from dagtest.checks.file import FileCheck
+from dagtest.checks.processes import thorough_seed
 from dagtest.engine import inspection
 from dagtest.engine.harness import Harness
 from dagtest.errors import DagtestError
 
-LATER = timedelta(days=400, hours=1, minutes=1)  # Another year, month, day and time of day.
+LATER = timedelta(days=400, hours=1, minutes=1).total_seconds()  # Another year, month, day and time of day.
 
 
 def main() -> None:
-    project, paths, first_pass = pickle.load(sys.stdin.buffer)
+    project, paths, seed = pickle.load(sys.stdin.buffer)
     results = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     faulthandler.enable(all_threads=False)
@@ -33,11 +35,11 @@ def main() -> None:
         send(paths := paths or inspection.dag_files(harness.loader))
     except DagtestError as error:
         return send(error)
-    if not first_pass:
-        time_machine.travel(datetime.now(UTC) + LATER).start()
+    inspection.check_schemas_once()
     for path in paths:
-        with _process_restored():
-            result = FileCheck(harness, path).run(thorough=first_pass)
+        thorough = seed == thorough_seed(path.name)
+        with _process_restored(), contextlib.nullcontext() if thorough else time_machine.travel(time.time() + LATER):
+            result = FileCheck(harness, path).run(thorough=thorough)
         send(result)
     return None
 

@@ -28,7 +28,22 @@ def dag_files(loader: Loader) -> list[Path]:
     options = {"safe_mode": conf.getboolean("core", "dag_discovery_safe_mode")}
     if "conf" in inspect.signature(might_contain_dag).parameters:
         options["conf"] = conf
-    return [path for path in loader.files() if path.suffix == ".zip" or might_contain_dag(str(path), **options)]
+    files = filter(Path.is_file, loader.files())  # An editor's lock is a link to nothing.
+    return [path for path in files if path.suffix == ".zip" or might_contain_dag(str(path), **options)]
+
+
+def check_schemas_once() -> None:
+    """Mends: each look at a param checks its schema anew, which can be most of the time that a DAG takes."""
+    from jsonschema import Draft202012Validator as Validator
+
+    real, sound = Validator.check_schema, set()
+
+    def check_schema(schema: Any, *args: Any, **options: Any) -> None:
+        if (key := repr(schema)) not in sound:
+            real(schema, *args, **options)
+            sound.add(key)
+
+    Validator.check_schema = staticmethod(check_schema)
 
 
 @contextmanager
@@ -58,13 +73,19 @@ def import_timeout(path: str) -> float:
     return settings.get_dagbag_import_timeout(path)
 
 
-def serialize(dag: Any) -> dict[str, Any]:
+def serialize(dag: Any, *, validate: bool) -> dict[str, Any]:
     """The DAG as the scheduler would get it. Raises what the DAG processor would."""
-    return serializer().to_dict(dag)["dag"]
+    return serializer().to_dict(dag)["dag"] if validate else serializer().serialize_dag(dag)
 
 
 def arguments(task: Any) -> dict[str, Any]:
     return getattr(task, "partial_kwargs", None) or vars(task)
+
+
+def params(owner: Any) -> dict[str, Any]:
+    """The default of each param of a DAG or a task, without the cost of validating it."""
+    declared = {name: owner.params.get_param(name) for name in owner.params}
+    return {name: param.value if param.has_value else None for name, param in declared.items()}
 
 
 def templates(task: Any) -> Iterator[tuple[str, str]]:

@@ -42,6 +42,7 @@ def register(config: pytest.Config, harness: "Harness") -> None:
 class _FileTests:
     def __init__(self, harness: "Harness") -> None:
         self._harness = harness
+        self._found: dict[Path, list[Any]] = {}
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "dagtest_file" in metafunc.fixturenames:
@@ -52,13 +53,16 @@ class _FileTests:
                 pytest.fail(f"There is no DAG file in {project.dags}.", pytrace=False)
             metafunc.parametrize("dagtest_file", paths, ids=project.relative)
 
-    @pytest.fixture(scope="session")
-    def dagtest_findings(self) -> dict[Path, list[Any]]:
-        """What `dagtest check` finds in each DAG file."""
+    @pytest.fixture
+    def dagtest_findings(self, dagtest_file: Path, request: pytest.FixtureRequest) -> list[Any]:
+        """What `dagtest check` finds in this test's file. The whole folder is checked once, for the first such test."""
         from dagtest.checks import check_project
 
         project = self._harness.project
-        return {project.root / file.file: file.findings for file in check_project(project).files}
+        self._found = self._found or {project.root / file.file: file.findings for file in check_project(project).files}
+        findings = self._found[dagtest_file]
+        request.node.user_properties += [("dagtest_annotation", each.annotation(project.root)) for each in findings]
+        return findings
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for report in terminalreporter.stats.get("failed", []) if os.environ.get("GITHUB_ACTIONS") == "true" else []:
