@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -117,6 +118,11 @@ class Deployment(contextlib.ExitStack):
                 task = row["task_id"], row[index], row["state"], row["try_number"], json.loads(stored, cls=XComDecoder)
                 runs.setdefault((row["dag_id"], row["run_id"]), []).append(task)
         return runs
+
+    def raced_dags(self):
+        """Those with a task that the scheduler failed by mistake, on late news of the task's previous worker."""
+        late_news = r"<TaskInstance: (\w+)\.[^>]*> finished with state success, but .* is (?:queued|running)"
+        return set(re.findall(late_news, (self.home / "scheduler.log").read_text()))
 
     def _start_postgres(self):
         programs, port, password = postgres_programs(), free_port(), secrets.token_hex()

@@ -17,7 +17,7 @@ from pathlib import Path
 import cases
 from deployment import Deployment
 
-CASES_AT_ONCE = 10
+CASES_AT_ONCE = 12
 CASE_SECONDS = 400
 # A DAG callback can wait for the next time that its file is parsed.
 QUIET_SECONDS = 55
@@ -86,7 +86,8 @@ def record(airflow, chosen):
             interval = run["data_interval_start"], run["data_interval_end"]
             facts = run["dag_id"], run["run_type"], run["state"], date, interval, tasks.get(key, [])
             runs[case].append(cases.run_lines(*facts, given_date=scheduled or key in pressed))
-    return {case: cases.case_lines(case, found, airflow.notes) for case, found in runs.items()}
+    raced = {cases.case_of(dag_id) for dag_id in airflow.raced_dags()}
+    return {case: cases.case_lines(case, found, airflow.notes) for case, found in runs.items()}, raced
 
 
 def main():
@@ -102,10 +103,14 @@ def main():
     print(f"Airflow {cases.AIRFLOW} logs to {home}", flush=True)
     with Deployment(cases.HERE / "dags", home) as airflow:
         airflow.start()
-        recorded = record(airflow, args.cases)
+        recorded, raced = record(airflow, args.cases)
 
     committed = cases.read_outcomes()
     outcomes = committed | recorded if args.cases else recorded
+    if raced:
+        print(f"The machine was too busy for these, so run them again: {' '.join(sorted(raced))}")
+        outcomes = {case: lines for case, lines in outcomes.items() if case not in raced}
+        outcomes |= {case: committed[case] for case in raced & committed.keys()}
     changed = [case for case in sorted(committed | outcomes) if committed.get(case) != outcomes.get(case)]
     for case in changed:
         lines = committed.get(case, []), outcomes.get(case, [])
@@ -115,7 +120,7 @@ def main():
     )
     if args.update:
         cases.write_outcomes(outcomes)
-    elif changed:
+    if raced or (changed and not args.update):
         return 1
     if not args.keep_logs:
         shutil.rmtree(home)

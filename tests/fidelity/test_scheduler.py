@@ -1,5 +1,7 @@
 """Each case, run through dagtest, must end as it did on a real scheduler of the installed version."""
 
+import difflib
+
 import cases
 import pytest
 
@@ -8,12 +10,12 @@ import dagtest
 OUTCOMES = cases.read_outcomes()
 
 
+def instances_of(run):
+    return [each for task_id in run.states for each in run[task_id].instances or [run[task_id]]]
+
+
 def lines_of(run, given_date):
-    tasks = [
-        (each.task_id, each.map_index, each.state, each.tries, each.output)
-        for task_id in run.states
-        for each in run[task_id].instances or [run[task_id]]
-    ]
+    tasks = [(each.task_id, each.map_index, each.state, each.tries, each.output) for each in instances_of(run)]
     return cases.run_lines(run.dag_id, run.run_type, run.state, run.logical_date, run.data_interval, tasks, given_date)
 
 
@@ -39,4 +41,9 @@ def test_ends_as_on_the_scheduler(case, run_dag, load_dag, tmp_path, monkeypatch
         runs = [run_dag(case, logical_date=each.logical_date, check=False) for each in due]
 
     lines = [lines_of(run, True) for run in runs] + [lines_of(child, False) for run in runs for child in run.triggered]
-    assert cases.case_lines(case, lines, notes) == OUTCOMES[case]
+    ours = cases.case_lines(case, lines, notes)
+    if ours != OUTCOMES[case]:
+        diff = difflib.unified_diff(OUTCOMES[case], ours, "real scheduler", "dagtest", lineterm="", n=1)
+        tasks = [task for run in runs for each in [run, *run.triggered] for task in instances_of(each)]
+        errors = [f"{task.name} raised {task.error!r}" for task in tasks if task.error]
+        pytest.fail("\n".join([*diff, *errors]), pytrace=False)

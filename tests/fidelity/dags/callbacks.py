@@ -7,8 +7,8 @@ def tell_about_task(event):
     def callback(context):
         ti, error = context["ti"], context.get("exception")
         state = getattr(ti.state, "value", ti.state)
-        facts = f"{ti.task_id}[{ti.map_index}] try {ti.try_number} {state} {error!r} {context['ds']} {context['params']['size']}"
-        write_note(ti.dag_id, f"{event}: {facts}")
+        who = f"{ti.task_id}[{ti.map_index}] try {ti.try_number} {state}"
+        write_note(ti.dag_id, f"{event}: {who} {error!r} {context['ds']} {context['params']['size']}")
 
     return callback
 

@@ -1,6 +1,6 @@
 """Airflow DAGs that start other DAGs with TriggerDagRunOperator."""
 
-from support import TriggerDagRunOperator, act, boom, case, empty, give
+from support import AWAY, TriggerDagRunOperator, act, boom, case, empty, give, seconds
 
 
 def start(child, **kwargs):
@@ -29,7 +29,7 @@ with case("parent_defers_for_child"):
     start("parent_defers_for_child__child", wait_for_completion=True, deferrable=True) >> empty()
 
 with case("parent_defers_for_child__child"):
-    act.override(retries=1)("flaky")
+    act.override(retries=1, retry_delay=seconds(AWAY))("flaky")
 
 with case("child_starts_grandchild"):
     start("child_starts_grandchild__child", logical_date="{{ ds }}")

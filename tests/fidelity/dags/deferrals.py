@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from airflow.providers.common.compat.sdk import BaseOperator, BaseSensorOperator
 from airflow.triggers.base import StartTriggerArgs
-from support import Defer, Pause, case, empty, gather, noted_callbacks, seconds
+from support import AWAY, Defer, Pause, case, empty, gather, give, noted_callbacks, seconds
 
 with case("deferral_keeps_kwargs"):
     Defer(task_id="wait", **noted_callbacks()) >> empty()
@@ -16,13 +16,13 @@ with case("deferral_then_retry"):
     Defer(task_id="wait", bad_tries=1, retries=1, **noted_callbacks()) >> empty()
 
 with case("deferral_times_out"):
-    Defer(task_id="wait", wait=600, limit=3, **noted_callbacks()) >> empty()
+    Defer(task_id="wait", wait=600, limit=AWAY, **noted_callbacks()) >> empty()
 
 with case("deferral_timeout_is_retried"):
-    Defer(task_id="wait", wait=600, limit=3, retries=1) >> empty()
+    Defer(task_id="wait", wait=600, limit=AWAY, retries=1) >> empty()
 
 with case("execution_timeout_spans_a_deferral"):
-    Defer(task_id="wait", wait=70, execution_timeout=seconds(15)) >> empty()
+    Defer(task_id="wait", wait=3 * AWAY, execution_timeout=seconds(AWAY)) >> empty()
 
 with case("trigger_raises"):
     Defer(task_id="wait", then="raise", **noted_callbacks()) >> empty()
@@ -41,7 +41,7 @@ with case("end_from_trigger"):
         Defer(task_id=ending, then=ending) >> empty(f"after_{ending}")
 
 with case("end_from_trigger_calls_back"):
-    Defer(task_id="wait", then="succeed", **noted_callbacks())
+    give(Defer(task_id="wait", then="succeed", **noted_callbacks()).output)
 
 with case("end_from_trigger_failure_with_retries"):
     Defer(task_id="wait", then="fail", retries=1) >> empty()
@@ -85,5 +85,5 @@ with case("deferred_sensor_times_out"):
         def execute(self, context):
             self.defer(trigger=Pause(600), method_name="execute", timeout=seconds(self.timeout))
 
-    NeverReady(task_id="hard", timeout=3, retries=1) >> empty("after_hard")
-    NeverReady(task_id="soft", timeout=3, soft_fail=True) >> empty("after_soft")
+    NeverReady(task_id="hard", timeout=AWAY, retries=1) >> empty("after_hard")
+    NeverReady(task_id="soft", timeout=AWAY, soft_fail=True) >> empty("after_soft")

@@ -1,7 +1,7 @@
 """Airflow DAGs whose sensors poke, reschedule and give up."""
 
 from airflow.providers.common.compat.sdk import PokeReturnValue, Variable, task
-from support import case, count_call, empty, give, noted_callbacks, try_number
+from support import AWAY, case, count_call, empty, give, noted_callbacks, try_number
 
 
 @task.sensor(poke_interval=2)
@@ -29,14 +29,15 @@ with case("poke_sensor_times_out_without_retry"):
     never.override(timeout=4, retries=2, **noted_callbacks())() >> empty()
 
 with case("reschedule_sensor_succeeds"):
-    on_poke.override(mode="reschedule", **noted_callbacks())(2, "case_reschedules") >> empty()
+    on_poke.override(mode="reschedule", poke_interval=AWAY, **noted_callbacks())(2, "case_reschedules") >> empty()
 
 with case("reschedule_sensor_times_out_without_retry"):
-    never.override(timeout=5, poke_interval=4, mode="reschedule", retries=2)() >> empty()
+    never.override(timeout=AWAY - 5, poke_interval=AWAY, mode="reschedule", retries=2)() >> empty()
 
 with case("soft_fail_sensor_skips"):
     never.override(task_id="poke", timeout=2, soft_fail=True)() >> empty("after_poke")
-    never.override(task_id="reschedule", timeout=2, soft_fail=True, mode="reschedule")() >> empty("after_reschedule")
+    rescheduled = never.override(timeout=AWAY - 5, poke_interval=AWAY, soft_fail=True, mode="reschedule")
+    rescheduled() >> empty("after_reschedule")
 
 with case("sensor_error_is_retried"):
     raises_on_first_try.override(retries=1, mode="reschedule")() >> empty()

@@ -36,19 +36,22 @@ __all__ = ["AirflowFailException", "BashOperator", "ExternalTaskSensor", "Latest
 
 SEEN_BY_HELPER = []
 
+# The least that a deferral or a reschedule lasts. Airflow 3 fails a task that is back on a worker before the
+# scheduler has heard that it left the last one.
+AWAY = 20
+
 
 def seconds(n):
     return timedelta(seconds=n)
 
 
-def case(dag_id, **kwargs):
+def case(dag_id, schedule=None, **kwargs):
     defaults = {
-        "schedule": None,
         "start_date": datetime(2025, 1, 1, tzinfo=UTC),
         "catchup": False,
         "default_args": {"retry_delay": seconds(2)},
     }
-    return DAG(dag_id, **defaults | kwargs)
+    return DAG(dag_id, schedule=schedule, **defaults | kwargs)
 
 
 def empty(task_id="after", rule="all_success", **kwargs):
@@ -97,7 +100,7 @@ def count_call(name):
 class Pause(BaseTrigger):
     """Waits, then does what `then` says."""
 
-    def __init__(self, wait=1, then="fire", payload=None):
+    def __init__(self, wait=AWAY, then="fire", payload=None):
         super().__init__()
         self.wait, self.then, self.payload = wait, then, payload
 
@@ -123,7 +126,7 @@ class Pause(BaseTrigger):
 class Defer(BaseOperator):
     """Defers `rounds` times, carrying a count, and fails after resuming on its first `bad_tries` tries."""
 
-    def __init__(self, *, wait=1, then=None, limit=None, rounds=1, bad_tries=0, **kwargs):
+    def __init__(self, *, wait=AWAY, then=None, limit=None, rounds=1, bad_tries=0, **kwargs):
         super().__init__(**kwargs)
         self.wait, self.then, self.limit, self.rounds, self.bad_tries = wait, then, limit, rounds, bad_tries
 
