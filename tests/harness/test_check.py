@@ -55,6 +55,7 @@ FAULTY = {
     "exits": ("sys.exit(0)", "exit", 1, "exits"),
     "zz_crashes": ("import ctypes\nctypes.string_at(0)", "crash", 2, "Segmentation fault"),
     "fetches": ('import requests\nrequests.get("http://config.invalid/a")', "network", 2, "config.invalid/a"),
+    "replayed": ('import requests\nrequests.get("http://config.invalid/a")', "network", None, "HTTP request"),
     "connects_quietly": (
         'try: socket.create_connection(("db.invalid", 5432))\nexcept Exception: pass',
         *("network", 1, "db.invalid:5432"),
@@ -141,6 +142,7 @@ SOUND = {
         'params={"m": {"k": 1}}, user_defined_macros={"mine": lambda _: os._exit(1)}, '
         'user_defined_filters={"own": lambda _: os._exit(1)}',
     ),
+    "plugin_timetable": "from extra import Never\n" + dag("pass", "schedule=Never()"),
     "params_from_conf": template("{{ params.anything }}", "schedule=None"),
     "required_param": template("{{ macros.ds_add(params.d, 1) }}", 'schedule=None, params={"d": Param(type="string")}'),
     "lenient": "import jinja2\n" + template("{{ nope }}", "template_undefined=jinja2.Undefined"),
@@ -182,13 +184,16 @@ OTHER_FILES = {
     "config/airflow_local_settings.py": "def get_dagbag_import_timeout(dag_file_path):\n"
     "    return 0.5 if 'hangs' in dag_file_path else 120",
     "plugins/extra.py": "import os\nfrom airflow.plugins_manager import AirflowPlugin\ndef shout(_): os._exit(1)\n"
-    "class Extra(AirflowPlugin):\n    name, macros = 'extra', [shout]",
+    "from airflow.timetables.simple import OnceTimetable\nclass Never(OnceTimetable): pass\n"
+    "class Extra(AirflowPlugin):\n    name, macros, timetables = 'extra', [shout], [Never]",
+    "fixtures/http/replayed/default.yaml": "version: 1\nexchanges:\n"
+    "- {request: {method: GET, url: 'http://config.invalid/a'}, response: {status: 200}}",
 }
 
 
 def write(root, dags):
     for name, text in ({f"dags/{name}.py": HEAD + source for name, source in dags.items()} | OTHER_FILES).items():
-        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     return Project.from_settings(root, {})
 

@@ -99,7 +99,7 @@ class FileCheck:
         error, text = parsed.exception, parsed.error or ""
         line = next((line for each in _chain(error) for line in self._lines(each)), None)
         if (loaded := self._harness.modules.loaded.get(self._path.resolve())) and loaded.requested:
-            self._add("network", None, "Importing this file makes an HTTP request, which a recording answered.")
+            self._add("network", None, "Importing this file uses the network: it makes an HTTP request.")
         made = Counter(dag.dag_id for dag in (self._made | {id(dag): dag for dag in parsed.dags}).values())
         for dag_id in sorted({dag.dag_id for dag in parsed.dags if made[dag.dag_id] > 1}):
             cause = f"Duplicate DAG id {dag_id!r}: this file makes {made[dag_id]} DAGs with it."

@@ -29,7 +29,8 @@ def difference(first: FileResult, second: FileResult) -> list[tuple[str | None, 
     if before.keys() != after.keys():
         failure = "".join(f" {each.cause}" for each in second.findings[:1] if not second.imported)
         return [(None, "", f"the ids of its DAGs: {_short(sorted(before))}, then {_short(sorted(after))}.{failure}")]
-    changed = (dag_id for dag_id in before if before[dag_id] != after[dag_id])
+    twins = {each.dag_id for each in first.findings if each.name == "duplicate-id"}  # Either may come last.
+    changed = (dag_id for dag_id in before if before[dag_id] != after[dag_id] and dag_id not in twins)
     found = ((dag_id, _first(json.loads(before[dag_id]), json.loads(after[dag_id]), [])) for dag_id in changed)
     return [(dag_id, *change) for dag_id, change in found if change]
 
