@@ -1,6 +1,7 @@
 """Where a DAG repository keeps things, and its settings."""
 
 import configparser
+import shlex
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -35,6 +36,8 @@ class Project:
     fixtures: Path
     env: dict[str, str] = field(default_factory=dict)
     allow_hosts: tuple[str, ...] = ()
+    python_path: tuple[Path, ...] = ()
+    """pytest's own `pythonpath` setting."""
 
     @classmethod
     def from_settings(cls, root: Path, settings: Mapping[str, Any]) -> "Project":
@@ -47,7 +50,12 @@ class Project:
         hosts = " ".join(_lines(settings.get("dagtest_allow_hosts"))).replace(",", " ").split()
         root = root.resolve()
         dags = (root / (settings.get("dagtest_dags") or "dags")).resolve()
-        return cls(root, dags, (root / (settings.get("dagtest_fixtures") or "fixtures")).resolve(), env, tuple(hosts))
+        fixtures = (root / (settings.get("dagtest_fixtures") or "fixtures")).resolve()
+        paths = settings.get("pythonpath") or []
+        python_path = tuple(
+            (root / path).resolve() for path in (shlex.split(paths) if isinstance(paths, str) else paths)
+        )
+        return cls(root, dags, fixtures, env, tuple(hosts), python_path)
 
     @classmethod
     def find(cls, start: Path) -> "Project | None":
@@ -56,7 +64,7 @@ class Project:
         for folder in (start.resolve(), *start.resolve().parents):
             folders.append(folder)
             if (settings := pytest_settings(folder)) is not None:
-                if SETTINGS.keys() & settings:
+                if SETTINGS.keys() & settings or (folder / "dags").is_dir():
                     return cls.from_settings(folder, settings)
                 break
             if (folder / ".git").exists():
@@ -70,7 +78,7 @@ class Project:
     @property
     def import_roots(self) -> list[Path]:
         """What a deployment can import from."""
-        return list(dict.fromkeys([self.dags, self.plugins, self.root / "config", self.root]))
+        return list(dict.fromkeys([self.dags, self.plugins, self.root / "config", *self.python_path, self.root]))
 
     def relative(self, path: Path | str) -> str:
         """`path` as a message shows it."""

@@ -1,6 +1,7 @@
 """Finding and parsing DAG files, and the modules that tests share with runs."""
 
 import importlib
+import zipfile
 
 import pytest
 
@@ -159,12 +160,16 @@ def test_layouts(repo):
         from airflow.providers.standard.operators.bash import BashOperator
         from include.names import NAMES
         for name in NAMES:
-            with DAG(f"made_{name}", start_date=datetime(2025, 1, 1), template_searchpath=__file__ + "/../../sql"):
+            with DAG(f"made_{name}", start_date=datetime(2025, 1, 1), template_searchpath=SQL):
                 BashOperator(task_id="it", bash_command="query.sh")
-        """.replace('__file__ + "/../../sql"', repr(str(repo.root / "dags/sql"))),
+        """.replace("SQL", repr(str(repo.root / "dags/sql"))),
     )
-    repo.dag("json", "with DAG('shadowed'):\n    task(task_id='it')(lambda: 1)()")
+    repo.dag("json", "with DAG('shadowed', start_date=datetime(2025, 1, 1)):\n    task(task_id='it')(lambda: 1)()")
 
+    with zipfile.ZipFile(repo.root / "dags/packed.zip", "w") as packed:
+        packed.writestr("zipped.py", (repo.root / "dags/json.py").read_text().replace("shadowed", "zipped"))
+
+    assert repo.run("zipped").state == "success"
     assert repo.run("made_b")["it"].output == "2025-01-01"
     assert repo.run("shadowed").state == "success"
     assert not repo.harness.dag_bag().import_errors

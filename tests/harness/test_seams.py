@@ -1,6 +1,7 @@
 """Shortcuts through Airflow's insides: each is in use on this version, and a run is as right without it."""
 
 import time
+from contextlib import nullcontext
 
 import pytest
 from airflow.models.dagrun import DagRun
@@ -48,7 +49,11 @@ def test_a_run_is_the_same_with_every_shortcut_closed(run_dag, monkeypatch):
     monkeypatch.setattr(readiness, "can_ask_about_a_few", lambda: False)
     if AIRFLOW_3:
         assert api.server().fallbacks == served_by_stock
-        monkeypatch.setattr(api.server(), "_routes", [])
+        monkeypatch.setattr("dagtest.engine.shortcuts3.NEWEST", (2, 0))
+        monkeypatch.setattr("dagtest.engine.worker3.known_xcom", lambda *_: None)
+        monkeypatch.setattr(api.server()._routes, "find", lambda *_: None)
+    else:
+        monkeypatch.setattr("dagtest.engine.worker2.shortcuts", lambda *_: nullcontext())
 
     assert outcome(run_dag(busy_dag(), check=False)) == quick
     assert quick[1:] == ([6, "yes"], 2)
@@ -62,3 +67,25 @@ def test_a_run_is_refused_once_airflow_is_bound_elsewhere(run_dag, monkeypatch):
     monkeypatch.setattr("airflow.settings.engine", sqlalchemy.create_engine("sqlite://"))
     with pytest.raises(DagtestError, match="not dagtest's"):
         run_dag(dag_of(lambda: 1))
+
+
+def test_flask_is_imported_only_when_needed_and_works_then(repo):
+    repo.write(
+        "test_it.py",
+        """
+        import sys
+        def test_it():
+            import airflow.models.dag
+            assert "flask.json.provider" not in sys.modules or "flask" in sys.modules
+            if airflow.__version__.startswith("2"):
+                assert "flask" not in sys.modules
+                import flask
+                from airflow.utils.json import AirflowJsonProvider
+                app = flask.Flask("app")
+                assert AirflowJsonProvider(app).response([1]).json == [1]
+        """,
+    )
+
+    done = repo.pytest()
+
+    assert done.returncode == 0, done.stdout

@@ -5,22 +5,19 @@ A request that this shortcut cannot serve goes to that server instead.
 """
 
 import functools
-import importlib
 import inspect
 import json
-import sys
 import uuid
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 from dagtest.engine import comms
+from dagtest.engine.routes import Routes
 
-_ROUTES = "airflow.api_fastapi.execution_api.routes"
 _ATTEMPT = "X-Airflow-In-Process-Attempt-Id"
-_KEPT_OPTIONS = ("status_code", "response_model", "response_model_exclude_unset")
 
 
 class NoShortcut(Exception):
@@ -38,18 +35,16 @@ class Server:
 
         self._httpx = getattr(client, "httpx2", None) or client.httpx
         self._state = SimpleNamespace(dag_bag=None)
+        self._answer: Callable[..., Any] = lambda _, serve: serve()
         self.fallbacks = 0
-        try:
-            self._routes = _declared_routes()
-        except Exception:  # Whatever has moved, the stock server still works.
-            self._routes = []
+        self._routes = Routes()
 
     @contextmanager
-    def using(self, scheduler_bag: Any) -> Iterator[None]:
+    def using(self, scheduler_bag: Any, answer: Callable[..., Any]) -> Iterator[None]:
         from airflow.api_fastapi.common.dagbag import create_dag_bag
 
         bag = scheduler_bag if hasattr(scheduler_bag, "get_dag_for_run") else create_dag_bag()
-        with patch.object(self._state, "dag_bag", bag):
+        with patch.object(self._state, "dag_bag", bag), patch.object(self, "_answer", answer):
             yield
 
     def client(self, attempt_id: Any) -> Any:
@@ -65,7 +60,7 @@ class Server:
 
         with comms.serving():
             try:
-                status, body, headers = self._serve(sent)
+                status, body, headers = self._answer(sent, lambda: self._serve(sent))
             except HTTPException as error:
                 status, headers = error.status_code, {}
                 body = json.dumps({"detail": error.detail}, default=str).encode()
@@ -82,60 +77,33 @@ class Server:
         from starlette.requests import Request
         from starlette.responses import Response
 
-        path = sent.url.path
-        route, match = next(
-            ((each, found) for each in self._routes if (found := each.match(sent.method, path))), (None, None)
-        )
-        if route is None or match is None:
+        if not (found := self._routes.find(sent.method, sent.url.path)):
             raise NoShortcut
+        route = found[0].analysed
         scope = {
             "type": "http",
             "method": sent.method,
-            "path_params": match.groupdict(),
+            "path_params": found[1],
             "query_string": sent.url.query,
             "headers": [(name.lower(), value) for name, value in sent.headers.raw],
             "app": SimpleNamespace(state=self._state),
         }
         body = json.loads(content) if (content := sent.read()) else None
-        response = Response(status_code=route.built.status_code or 200)
+        response = Response(status_code=route.status_code or 200)
         with ExitStack() as stack:
-            answer = _Solver(Request(scope), response, body, stack).call(route.built.dependant)
+            answer = _Solver(Request(scope), response, body, stack).call(route.dependant)
             if isinstance(answer, Response):
                 return answer.status_code, bytes(answer.body), answer.headers
-            return response.status_code, route.encode(answer), response.headers
+            return response.status_code, _encode(route, answer), response.headers
 
 
-class _Route:
-    """A route as it was declared. FastAPI analyses it on first use."""
+def _encode(route: Any, answer: Any) -> bytes:
+    from fastapi.routing import serialize_response
 
-    def __init__(self, path: str, endpoint: Callable[..., Any], options: dict[str, Any]) -> None:
-        self.path, self.endpoint, self.options = path, endpoint, options
-
-    def match(self, method: str, path: str) -> Any:
-        fixed = self.path.partition("{")[0]
-        return method in self.options["methods"] and path.startswith(fixed) and self._pattern.match(path)
-
-    @functools.cached_property
-    def _pattern(self) -> Any:
-        from starlette.routing import compile_path
-
-        return compile_path(self.path)[0]
-
-    @functools.cached_property
-    def built(self) -> Any:
-        from fastapi.routing import APIRoute
-
-        return APIRoute(
-            self.path, self.endpoint, **{name: self.options[name] for name in _KEPT_OPTIONS if name in self.options}
-        )
-
-    def encode(self, answer: Any) -> bytes:
-        from fastapi.routing import serialize_response
-
-        if self.built.status_code == 204:
-            return b""
-        options = {"field": self.built.response_field, "exclude_unset": self.built.response_model_exclude_unset}
-        return json.dumps(_finish(serialize_response(response_content=answer, **options))).encode()
+    if route.status_code == 204:
+        return b""
+    options = {"field": route.response_field, "exclude_unset": route.response_model_exclude_unset}
+    return json.dumps(_finish(serialize_response(response_content=answer, **options))).encode()
 
 
 class _Solver:
@@ -216,38 +184,7 @@ def _async_session() -> Iterator[Any]:
     from sqlalchemy.ext.asyncio import AsyncSession
 
     with create_session(scoped=False) as session:
-        yield AsyncSession(sync_session_class=lambda **_: session)
-
-
-def _declared_routes() -> list[_Route]:
-    """Import the route modules with FastAPI's routers only taking notes, which saves most of the time."""
-    from cadwyn import VersionedAPIRouter
-    from fastapi import APIRouter
-
-    def add(router: Any, path: str, endpoint: Any, **options: Any) -> None:
-        vars(router).setdefault("declared", []).append(_Route(router.prefix + path, endpoint, options))
-
-    def include(router: Any, other: Any, *, prefix: str = "", **_: Any) -> None:
-        for route in vars(other).get("declared", []):
-            add(router, prefix + route.path, route.endpoint, **route.options)
-
-    def retire(router: Any, endpoint: Any) -> Any:
-        router.declared = [route for route in router.declared if route.endpoint is not endpoint]
-        return endpoint
-
-    def ours() -> dict[str, Any]:
-        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.startswith(_ROUTES)}
-
-    stock = ours()
-    try:
-        with (
-            patch.multiple(APIRouter, add_api_route=add, include_router=include),
-            patch.object(VersionedAPIRouter, "only_exists_in_older_versions", retire),
-        ):
-            return importlib.import_module(_ROUTES).execution_api_router.declared
-    finally:
-        ours()  # The stock server, if it is ever needed, imports them afresh.
-        sys.modules.update(stock)
+        yield AsyncSession(sync_session_class=cast(Any, lambda **_: session))
 
 
 @functools.cache

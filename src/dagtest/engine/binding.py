@@ -1,5 +1,7 @@
 """Binds Airflow to the sandbox at the moment that anything imports it."""
 
+import atexit
+import functools
 import gc
 import inspect
 import logging
@@ -12,13 +14,12 @@ from typing import Any
 
 from wrapt import register_post_import_hook, wrap_function_wrapper
 
-from dagtest.engine import comms
+from dagtest.engine import comms, postponed
 from dagtest.engine.versions import is_airflow_3
 from dagtest.errors import DagtestError
 from dagtest.sandbox.clock import divert_time
 from dagtest.sandbox.database import MemoryDatabase
 from dagtest.sandbox.environment import Environment
-
 
 entering: ContextVar[bool] = ContextVar("entering", default=False)
 """Tells our own call of `dag.test()` from one in a user's test."""
@@ -40,18 +41,21 @@ class Binding:
         divert_time()
         sys.meta_path.insert(0, self)
         after_import("airflow")(self._settle)
+        after_import(postponed.IMPORTER)(postponed.withdraw)
         after_import("airflow.sdk.definitions.dag" if is_airflow_3() else "airflow.models.dag")(self._divert_dag_test)
         after_import("airflow.sdk.execution_time.task_runner")(comms.connect)
         # Airflow's import makes a million objects that never die. Looking through them again and again is slow.
-        gc.set_threshold(200_000, 20, 20)
+        gc.set_threshold(30_000, 10, 5)
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> None:
+        if name == postponed.IMPORTER and not is_airflow_3():
+            postponed.postpone_flask()
         if name == "airflow":
             from sqlalchemy import event
             from sqlalchemy.engine import Engine
 
             self._environment.enforce()  # A conftest may have named a database of its own.
-            self._log_handlers = logging.root.handlers.copy()
+            self._log_handlers, logging.root.handlers = logging.root.handlers, []
             if not event.contains(Engine, "do_connect", self._connect):
                 event.listen(Engine, "do_connect", self._connect)
 
@@ -73,6 +77,7 @@ class Binding:
         logging.root.handlers[:] = self._log_handlers
         if not is_airflow_3():  # It would connect anew for each session, and SQLite would read the schema each time.
             airflow.settings.configure_orm(pool_class=QueuePool)
+            atexit.unregister(airflow.settings.dispose_orm)  # It imports the web server, only to close its sessions.
         event.listen(QueuePool, "checkout", lambda *_: setattr(self._database, "used", True))
 
     def _divert_dag_test(self, module: Any) -> None:
@@ -100,6 +105,14 @@ class Binding:
                 self._database.restore()
             except sqlite3.OperationalError as error:
                 raise DagtestError(f"The test left a transaction open on Airflow's database: {error}") from None
+
+
+@functools.cache
+def settle_collector() -> None:
+    """Once the imports are over, put what they made out of the collector's sight, and let it work as usual."""
+    gc.collect(1)
+    gc.freeze()
+    gc.set_threshold(5_000, 5, 10)
 
 
 def refuse_if_imported() -> None:

@@ -30,6 +30,8 @@ class LiveRun:
     started: datetime | None = None
     ended: datetime | None = None
     reason: str = ""
+    xcoms_are_known: bool = True
+    """Whether each of its XComs was pushed by the task that it belongs to."""
     instances: defaultdict[str, dict[Any, "Instance"]] = field(default_factory=lambda: defaultdict(dict))
     """By task id, then by place in the task's expansion."""
     unfinished: Counter[str] = field(default_factory=Counter)
@@ -67,6 +69,7 @@ class Instance:
     span_try: int = 0
     fiber: Fiber | None = None
     """Its worker, or its trigger."""
+    launches: int = 0
     waits: int = 0
     waits_for: str = ""
     waits_have_an_end: bool = False
@@ -78,6 +81,11 @@ class Instance:
     @property
     def task_id(self) -> str:
         return self.result.task_id
+
+    @property
+    def is_plain(self) -> bool:
+        """Neither mapped nor in a loop."""
+        return self.result.map_index == -1 and not str(self.place[0]).strip("0")
 
     @property
     def task(self) -> Any:

@@ -9,8 +9,8 @@ from contextlib import contextmanager, nullcontext
 from types import ModuleType
 from typing import Any
 
-listener: Callable[[Any], None] | None = None
-"""Hears each message before it is handled."""
+listener: Callable[[Any, Callable[[], Any]], Any] | None = None
+"""Gets each message, and what sends it on. Gives the reply."""
 
 all_threads_serve = False
 """Set while the stock server, which has threads of its own, handles a request."""
@@ -113,20 +113,18 @@ def _channel_class() -> Any:
     from airflow.sdk.execution_time import supervisor
     from airflow.sdk.execution_time.comms import ErrorResponse
 
+    def deliver(self: Any, msg: Any) -> Any:
+        try:
+            self.supervisor._handle_request(msg, self.log, 0)
+        except ServerResponseError as error:
+            reply = error.response
+            detail = {"status_code": reply.status_code, "message": str(error), "detail": reply.json()}
+            raise AirflowRuntimeError(ErrorResponse(error=ErrorType.API_SERVER_ERROR, detail=detail)) from None
+        return self.messages.popleft()
+
     def send(self: Any, msg: Any) -> Any:
         with _one_at_a_time, serving():
-            if listener:
-                listener(msg)
-            try:
-                self.supervisor._handle_request(msg, self.log, 0)
-            except ServerResponseError as error:
-                detail = {
-                    "status_code": error.response.status_code,
-                    "message": str(error),
-                    "detail": error.response.json(),
-                }
-                raise AirflowRuntimeError(ErrorResponse(error=ErrorType.API_SERVER_ERROR, detail=detail)) from None
-            return self.messages.popleft()
+            return listener(msg, lambda: deliver(self, msg)) if listener else deliver(self, msg)
 
     async def asend(self: Any, msg: Any) -> Any:
         return send(self, msg)

@@ -14,7 +14,7 @@ from dagtest.engine.script import Script
 from dagtest.engine.timetable import Slot
 from dagtest.engine.versions import installed, is_a, is_airflow_3, moved
 from dagtest.errors import DagtestError
-from dagtest.sandbox.database import MemoryDatabase
+from dagtest.sandbox.database import MemoryDatabase, stored_time
 
 
 def run_dag_test(
@@ -59,14 +59,19 @@ def _seams(dag: Any, create_run: Callable[..., Any]) -> Iterator[None]:
     module = importlib.import_module(f"airflow.models.{home}")
     with ExitStack() as early:  # All is put back as soon as the run is made, since tasks may need it.
         early.callback(entering.reset, entering.set(True))
-        early.enter_context(patch.object(module, name, lambda **given: (early.close(), create_run(**given))[1]))
+
+        def make_run(**given: Any) -> Any:
+            early.close()
+            return create_run(**given)
+
+        early.enter_context(patch.object(module, name, make_run))
         # Mends: with no logical date it clears every run of the DAG. `_create` removes just the one that is replaced.
         clearer = moved("SerializedDAG") if installed() >= (3, 1) else module.DAG
         early.enter_context(patch.object(clearer, "clear_dags" if is_airflow_3() else "clear", lambda *_, **__: 0))
         if installed() >= (3, 3):  # Mends: it parses and stores the whole dags folder for each run.
             from airflow.dag_processing.bundles.manager import DagBundlesManager
 
-            nothing = dict.fromkeys(("__init__", "sync_bundles_to_db"), lambda *_, **__: None)
+            nothing: dict[str, Any] = dict.fromkeys(("__init__", "sync_bundles_to_db"), lambda *_, **__: None)
             early.enter_context(patch.multiple(DagBundlesManager, get_all_dag_bundles=lambda _: [], **nothing))
         yield
 
@@ -93,7 +98,7 @@ def _create(dag: Any, slot: Slot, now: datetime, conf: Any, session: Any, catalo
         run_id = dag.timetable.generate_run_id(
             run_type=run_type, logical_date=slot.logical_date, data_interval=slot.data_interval
         )
-    date = slot.logical_date and f"{slot.logical_date.astimezone(now.tzinfo):%Y-%m-%d %H:%M:%S.%f}"
+    date = slot.logical_date and stored_time(slot.logical_date)
     catalog.remove_run(f"dag_id = ? AND (run_id = ? OR {next(iter(options))} = ?)", [dag.dag_id, run_id, date])
     options |= {"run_id": run_id, "run_type": run_type, "data_interval": slot.data_interval, **(slot.partition or {})}
     try:

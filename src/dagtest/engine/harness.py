@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar
 
-from dagtest.engine import binding, versions
+from dagtest.engine import binding, logs, versions
 from dagtest.engine.catalog import Catalog
 from dagtest.engine.loader import Loader, divert_dag_bags
 from dagtest.engine.lookups import Lookups, Seen
@@ -135,10 +135,11 @@ class Harness:
             )
         with self._given(dag if isinstance(dag, str) else dag.dag_id, options) as (tape, requests):
             self._binding.verify()
-            from dagtest.engine import runner
+            with logs.captured():
+                from dagtest.engine import runner
 
-            dag = self.loader.find(dag) if isinstance(dag, str) else dag
-            return runner.run(self, dag, options, tape, requests, **how)
+                dag = self.loader.find(dag) if isinstance(dag, str) else dag
+                return runner.run(self, dag, options, tape, requests, **how)
 
     @contextmanager
     def _given(self, dag_id: str | None, options: Options) -> Iterator[tuple[Tape, list[Request]]]:

@@ -28,6 +28,8 @@ class Job:
     callback_errors: list[RunFailed]
     log: list[str] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
+    ti: Any = None
+    """Airflow 2's task instance, as this worker holds it."""
     _contexts: list[Any] = field(default_factory=list)
 
     def __enter__(self) -> None:

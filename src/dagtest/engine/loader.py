@@ -44,7 +44,7 @@ def divert_dag_bags(guard: Guard) -> None:
             loader.exec_module = (lambda module: ours(module, guarded)) if ours else guarded
         return real(name, loader, **options)
 
-    importlib.util.spec_from_loader = spec_from_loader  # type: ignore[assignment]
+    importlib.util.spec_from_loader = spec_from_loader
 
 
 @dataclass
@@ -183,14 +183,19 @@ class Loader:
         try:
             with self._lookups.noted(seen):
                 # A relative import fails under DagBag's name, and must fail here as it does in production.
-                if path.suffix != ".py" or path.stem == "__init__" or re.search(rb"(?m)^from \.", path.read_bytes()):
+                if (
+                    path.suffix != ".py"
+                    or not path.is_file()
+                    or path.stem == "__init__"
+                    or re.search(rb"(?m)^from \.", path.read_bytes())
+                ):
                     execute(stand_in)
                 else:
                     loaded = self._modules.current(path)
                     vars(stand_in).update({name: value for name, value in loaded.names.items() if name[:2] != "__"})
                     vars(stand_in).update({f"dag {number}": dag for number, dag in enumerate(loaded.dags)})
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) or isinstance(error, BdbQuit):
+            if isinstance(error, KeyboardInterrupt | BdbQuit):
                 raise
             text = str(error) if isinstance(error, DagtestError) else own_traceback(error)
             text = "\n".join([text, *advice_for("".join(traceback.format_exception_only(error)), seen, self._project)])

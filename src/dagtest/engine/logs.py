@@ -18,7 +18,7 @@ Destination = Callable[[bool], list[str] | None]
 @contextmanager
 def captured(destination: Destination = lambda _: None, *, echo: bool = False) -> Iterator[None]:
     """With `echo`, DAG code's records also reach the handlers that were there, such as pytest's caplog."""
-    handler = _Handler(destination, logging.root.handlers if echo else [])
+    handler = _Handler(destination, echo)
     with ExitStack() as stack:
         stack.enter_context(patch.object(logging.root, "handlers", [handler]))
         stack.enter_context(patch.multiple(logging.getLogger("airflow.task"), handlers=[], propagate=True))
@@ -46,9 +46,12 @@ def quiet_airflow() -> Iterator[None]:
 
 
 class _Handler(logging.Handler):
-    def __init__(self, destination: Destination, echo: list[logging.Handler]) -> None:
+    def __init__(self, destination: Destination, echo: bool) -> None:
         super().__init__()
         self._destination, self._echo = destination, echo
+        self.replaced: list[logging.Handler] = [
+            each for old in logging.root.handlers for each in getattr(old, "replaced", [old])
+        ]
 
     def emit(self, record: logging.LogRecord) -> None:
         # An error with no traceback is often all that Airflow says of why it has failed a task.
@@ -58,11 +61,12 @@ class _Handler(logging.Handler):
             message = record.getMessage()
         except (TypeError, ValueError):  # As in logging itself, a bad format fails no task.
             message = f"{record.msg} {record.args}"
-        if not message.startswith("::"):  # Marks at which Airflow's web pages fold a log.
+        # "::" starts the marks at which Airflow's web pages fold a log.
+        if not message.startswith("::") and not record.name.startswith("vcr."):
             if record.exc_info and record.exc_info[1]:
                 message += f"\n{own_traceback(record.exc_info[1])}"
             log.append(f"{record.levelname + ' ' if record.levelno > logging.INFO else ''}{message}\n")
-            for handler in self._echo:
+            for handler in self.replaced if self._echo else []:
                 handler.handle(record)
 
     def take_event(self, logger: Any, method: str, event: MutableMapping[str, Any]) -> Any:

@@ -59,7 +59,13 @@ class Modules:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         spec = importlib.machinery.PathFinder.find_spec(name, path, target)
-        if spec and spec.origin and "-packages" not in spec.origin and self.holds(file := Path(spec.origin).resolve()):
+        if (
+            spec
+            and type(spec.loader) is importlib.machinery.SourceFileLoader
+            and spec.origin
+            and "-packages" not in spec.origin
+            and self.holds(file := Path(spec.origin).resolve())
+        ):
             spec.loader = _Loader(name, str(file), self)
         return spec
 

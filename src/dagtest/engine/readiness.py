@@ -123,5 +123,5 @@ def _select_by_row() -> Any:
     from airflow.models.taskinstance import TaskInstance
     from sqlalchemy import bindparam, literal_column, select
 
-    row = literal_column("task_instance.rowid")
+    row: Any = literal_column("task_instance.rowid")
     return select(TaskInstance, row).where(row.in_(bindparam("rows", expanding=True)))

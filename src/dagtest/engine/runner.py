@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from dagtest.engine import entry, logs
+from dagtest.engine import entry
+from dagtest.engine.binding import settle_collector
 from dagtest.engine.options import Options
 from dagtest.engine.outcome import results_of
 from dagtest.engine.scheduler import Scheduler
@@ -44,13 +45,14 @@ def run(
     start = now or tape.recorded_at or slot.run_after
     hub = Hub(Clock(None if tape.live else datetime.fromtimestamp(start.timestamp(), UTC)))
     workers = Workers(hub, harness.modules, harness.lookups, catalog, echo=plain is not None)
-    with logs.captured():
-        catalog.add(dag)
-        scheduler = Scheduler(database, catalog, workers, scripts, fixture_pools(project), tape.also)
+    catalog.add(dag)
+    scheduler = Scheduler(database, catalog, workers, scripts, fixture_pools(project), tape.also)
+
+    settle_collector()
 
     def caller() -> Caller:
         if job := workers.job:
-            return Caller(job.name, job.instance and job.instance.task_id, job.requests)
+            return Caller(job.name, job.instance.task_id if job.instance else None, job.requests)
         return Caller(f"DAG {dag.dag_id!r}", None, parse_requests)
 
     traffic = Traffic(tape, scrubber=harness.scrubber, allow_hosts=project.allow_hosts, caller=caller)

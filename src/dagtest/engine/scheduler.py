@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -21,7 +21,7 @@ from dagtest.engine.workers import Workers
 from dagtest.errors import Unsound
 from dagtest.results import Span
 from dagtest.sandbox.clock import TICK
-from dagtest.sandbox.database import MemoryDatabase
+from dagtest.sandbox.database import MemoryDatabase, read_time, stored_time
 
 
 class Scheduler:
@@ -84,8 +84,8 @@ class Scheduler:
         elif self._to_trigger:
             self._to_trigger.pop(instance := next(iter(self._to_trigger)))
             self._run(instance, self._workers.start_trigger)
-        elif instance := self._slots.next():
-            self._launch(instance)
+        elif admitted := self._slots.next():
+            self._launch(admitted)
         elif self._hub.next_wake <= now:
             self._wake_fiber()
         elif self._readiness:
@@ -124,7 +124,7 @@ class Scheduler:
 
     def _follow_run(self, row: int) -> None:
         found = self._database.own.execute("SELECT dag_id, run_id, state FROM dag_run WHERE id = ?", [row]).fetchone()
-        if not found or self.root.script.only and row != self.root.id:
+        if not found or (self.root.script.only and row != self.root.id):
             return
         run, state = self.board.runs.get(found[:2]), found[2]
         if run is None and state in ("queued", "running"):
@@ -182,7 +182,7 @@ class Scheduler:
                 run.order.setdefault(instance.task_id)
                 instance.result.ran |= fiber is None  # The scheduler passes an empty task by itself.
             self._readiness.finished(instance, self.board.runs.values())
-        elif state is None and (before != "new" or run.started and run.started < now):
+        elif state is None and (before != "new" or (run.started and run.started < now)):
             self._readiness.consider(instance)
         elif not fiber or fiber.ended:
             self._await(instance)
@@ -194,7 +194,7 @@ class Scheduler:
             self._readiness.consider(instance)
         elif state == "up_for_reschedule":
             [moment] = ask("SELECT reschedule_date FROM task_reschedule ORDER BY id DESC LIMIT 1").fetchone()
-            self._look_again(instance, _stored_time(moment))
+            self._look_again(instance, read_time(moment))
         elif state in ("deferred", "awaiting_input"):
             instance.run.order.setdefault(instance.task_id)
             instance.result.ran |= instance.fiber is None
@@ -204,12 +204,12 @@ class Scheduler:
             instance.waits_have_an_end = moment is not None
             if moment:
                 sweep = "check_trigger_timeouts" if state == "deferred" else "check_awaiting_input_timeouts"
-                self._at(_stored_time(moment), partial(self._sweep, sweep), _while_unchanged(instance))
+                self._at(read_time(moment), partial(self._sweep, sweep), _while_unchanged(instance))
 
     # Running tasks.
 
     def _launch(self, instance: Instance) -> None:
-        state, now = self._workers.airflow.STARTS_AS, f"{self._clock.now():%Y-%m-%d %H:%M:%S.%f}"
+        state, now = self._workers.airflow.STARTS_AS, stored_time(self._clock.now())
         self._database.own.execute(
             "UPDATE task_instance SET state = :state, queued_dttm = :now, end_date = NULL, start_date = "
             "CASE WHEN next_method IS NULL AND :state = 'running' THEN :now ELSE start_date END WHERE rowid = :row",
@@ -218,6 +218,7 @@ class Scheduler:
         self._take_in_changes()
         instance.state = "running"
         instance.run.order.setdefault(instance.task_id)
+        instance.launches += 1
         instance.waits += limits.RESTART_COST
         self._active[instance] = None
         self._run(instance, self._workers.start_task)
@@ -318,10 +319,6 @@ class Scheduler:
 def _while_unchanged(instance: Instance) -> Callable[[], bool]:
     since = instance.since
     return lambda: instance.since is since and instance.run.state == "running"
-
-
-def _stored_time(text: str) -> datetime:
-    return datetime.fromisoformat(text).replace(tzinfo=UTC)
 
 
 def _scheduler_job() -> Any:

@@ -132,7 +132,7 @@ def _raise(error: Any, context: Any) -> None:
 
 
 def _by_task_id(dag: Any, entries: Mapping[str, Any], option: str) -> dict[str, Any]:
-    chosen = {}
+    chosen: dict[str, Any] = {}
     for pattern, value in entries.items():
         if not (matches := [task_id for task_id in dag.task_dict if fnmatchcase(task_id, pattern)]):
             raise DagtestError(

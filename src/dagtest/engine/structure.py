@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from dagtest.engine.timetable import core_timetable
+from dagtest.engine.timetable import core_timetable, is_on_assets
 from dagtest.engine.versions import is_a
 from dagtest.project import Project
 from dagtest.results import DagShape, TaskShape
@@ -30,7 +30,28 @@ def shape(dag: Any, project: Project) -> DagShape:
         for task in dag.tasks
     }
     file = project.relative(path) if path.is_relative_to(project.dags) else None
-    return DagShape(dag.dag_id, file, str(core_timetable(dag).summary), tasks)
+    return DagShape(dag.dag_id, file, _schedule_text(dag), tasks)
+
+
+def _schedule_text(dag: Any) -> str:
+    """With what the summary leaves out: the same cron text means other runs under another timetable or zone."""
+    timetable = core_timetable(dag)
+    if is_on_assets(dag):
+        condition = getattr(timetable, "asset_condition", None) or timetable.dataset_condition
+        times = [timetable.timetable.summary] if hasattr(timetable, "timetable") else []
+        return " or ".join([*times, f"assets {_condition_text(condition)}"])
+    if not timetable.can_be_scheduled:
+        return str(timetable.summary)
+    details = [type(timetable).__name__, getattr(getattr(timetable, "_timezone", None), "name", None)]
+    return f"{timetable.summary} ({', '.join(filter(None, details))})"
+
+
+def _condition_text(condition: Any) -> str:
+    if not hasattr(condition, "objects"):
+        return getattr(condition, "uri", None) or condition.name
+    parts = [_condition_text(each) for each in condition.objects]
+    joined = (" | " if type(condition).__name__.endswith("Any") else " & ").join(parts)
+    return f"({joined})" if parts[1:] else joined
 
 
 def is_mapped(task: Any) -> bool:

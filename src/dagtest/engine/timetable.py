@@ -79,7 +79,8 @@ def slot_for(dag: Any, logical_date: Moment | None, *, manual: bool, now: dateti
 
 
 def _span(dag: Any) -> tuple[Any, Any]:
-    starts = [each.start_date for each in (dag, *dag.tasks) if each.start_date]
+    # A start such as datetime.min stands for "always", and no clock or cron can count from it.
+    starts = [each.start_date for each in (dag, *dag.tasks) if each.start_date and each.start_date.year >= 1970]
     ends = [task.end_date for task in dag.tasks]
     end = max(filter(None, [*ends, dag.end_date])) if ends and all(ends) else dag.end_date
     return starts and as_moment(min(starts), "start_date"), end and as_moment(end, "end_date")
@@ -99,7 +100,8 @@ def _runs_from(dag: Any, first: Any) -> Iterator[Any]:
     if first and first > earliest:
         step = getattr(timetable, "_delta", None)
         if is_a(timetable, "CronMixin", "ContinuousTimetable"):
-            earliest = max(earliest, first - timedelta(seconds=is_a(timetable, "CronMixin")))  # Or it may miss a tick.
+            # Joined right at a change of the clocks, it can miss a tick.
+            earliest = max(earliest, first - timedelta(hours=3 * is_a(timetable, "CronMixin")))
         elif type(step) is timedelta:
             earliest += timedelta(seconds=(first - earliest).total_seconds()) // step * step
     restriction, info = TimeRestriction(earliest, end, catchup=True), None

@@ -15,7 +15,8 @@ def own_traceback(error: BaseException) -> str:
     while pending:
         each = pending.pop()
         frames = (frame for frame in each.stack if not _MACHINERY.search(frame.filename))
-        each.stack = traceback.StackSummary.from_list(itertools.dropwhile(_is_a_library, frames))
+        own: list[traceback.FrameSummary] = list(itertools.dropwhile(_is_a_library, frames))
+        each.stack = traceback.StackSummary.from_list(own)
         pending += [link for link in (each.__cause__, each.__context__) if link]
     return "".join(summary.format()).rstrip()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from dagtest.errors import DagtestError
 
-OLDEST = (2, 10)
+OLDEST, NEWEST = (2, 10), (3, 4)
 
 # Newest home first.
 _HOMES = {

@@ -19,6 +19,8 @@ from sqlalchemy import Column, Integer, MetaData, Table
 from dagtest.engine.board import Instance, LiveRun
 from dagtest.engine.job import Job
 from dagtest.engine.readiness import load_tis
+from dagtest.engine.shortcuts2 import shortcuts
+from dagtest.sandbox.database import MemoryDatabase
 
 STARTS_AS = "running"
 _CALLBACK_FOR = {"success": "success", "skipped": "skipped", "up_for_retry": "retry"}
@@ -36,7 +38,9 @@ _point_notes_at_a_users_table()
 
 
 @contextmanager
-def seams(current: Callable[[], Job | None], need_dag: Callable[[str], None], scheduler: Any) -> Iterator[None]:
+def seams(
+    current: Callable[[], Job | None], need_dag: Callable[[str], None], scheduler: Any, database: MemoryDatabase
+) -> Iterator[None]:
     execute, finish = taskinstance._execute_task, taskinstance._run_finished_callback
     announce, get_dag_model = taskinstance.TaskInstance._run_execute_callback, DagModel.get_current
 
@@ -70,6 +74,7 @@ def seams(current: Callable[[], Job | None], need_dag: Callable[[str], None], sc
         stack.enter_context(patch.object(DagModel, "get_current", get_current))
         # Airflow refuses a second task in a process. All share one session here, so nothing needs setting.
         stack.enter_context(patch.object(taskinstance, "set_current_task_instance_session", _shared_session))
+        stack.enter_context(shortcuts(current, database))
         yield
 
 
@@ -86,7 +91,7 @@ def scope(job: Job) -> list[Any]:
 def run_task(job: Job, task: Any) -> BaseException | None:
     assert job.instance
     with create_session() as session:
-        ti = load_tis([job.instance], session)[job.instance]
+        job.ti = ti = load_tis([job.instance], session)[job.instance]
     ti.task = copy.copy(task) if hasattr(task, "partial_kwargs") else task  # Airflow copies only plain tasks.
     try:
         ti._run_raw_task()

@@ -1,6 +1,6 @@
 """Runs tasks and callbacks as Airflow 3's worker and DAG processor do."""
 
-import copy
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -22,14 +22,18 @@ from dagtest.engine import api, comms
 from dagtest.engine.board import LiveRun
 from dagtest.engine.job import Job
 from dagtest.engine.readiness import load_tis
+from dagtest.engine.shortcuts3 import Shortcuts, known_xcom
 from dagtest.engine.versions import is_a, moved
+from dagtest.sandbox.database import MemoryDatabase
 from dagtest.sandbox.fibers import Killed
 
 STARTS_AS = "queued"
 
 
 @contextmanager
-def seams(current: Callable[[], Job | None], need_dag: Callable[[str], None], scheduler: Any) -> Iterator[None]:
+def seams(
+    current: Callable[[], Job | None], need_dag: Callable[[str], None], scheduler: Any, database: MemoryDatabase
+) -> Iterator[None]:
     execute, notify, finalize = (
         task_runner._execute_task,
         task_runner._run_task_state_change_callbacks,
@@ -53,23 +57,29 @@ def seams(current: Callable[[], Job | None], need_dag: Callable[[str], None], sc
         except Exception as late:  # The task's outcome stands, as on a worker.
             log.error(f"Airflow failed after the task had ended: {late!r}")
 
-    def on_message(message: Any) -> None:
-        if job := current():
-            if job.is_over:
-                raise Killed
-            if is_a(message, "TriggerDagRun", "GetDag"):
-                need_dag(message.dag_id)
-            if job.instance and is_a(message, "SetXCom") and message.task_id == job.instance.task_id:
-                job.instance.result.xcoms[message.key] = copy.deepcopy(message.value)
-            if job.instance and is_a(message, "DeleteXCom") and message.task_id == job.instance.task_id:
-                job.instance.result.xcoms.pop(message.key, None)
+    def on_message(message: Any, send_on: Callable[[], Any]) -> Any:
+        job, kind = current(), type(message).__name__
+        if job is None:
+            return send_on()
+        if job.is_over:
+            raise Killed
+        if kind == "SetRenderedFields":  # They are stored only for the web pages.
+            return None
+        if kind in ("TriggerDagRun", "GetDag"):
+            need_dag(message.dag_id)
+        if kind == "GetXCom" and (known := known_xcom(job.run, message)):
+            return known
+        reply = send_on()
+        if kind in ("SetXCom", "DeleteXCom"):
+            _note_xcom(job, message)
+        return reply
 
     def in_dag_code() -> bool:
         job = current()
         return bool(job and job.hub.current and job.hub.current.in_dag_code and not comms.is_serving())
 
     with ExitStack() as stack:
-        mended = {
+        mended: dict[str, Any] = {
             "_execute_task": execute_task,
             "_run_task_state_change_callbacks": run_callbacks,
             "finalize": finalize_task,
@@ -77,8 +87,19 @@ def seams(current: Callable[[], Job | None], need_dag: Callable[[str], None], sc
         stack.enter_context(patch.multiple(task_runner, **mended))
         stack.enter_context(patch.object(comms, "listener", on_message))
         stack.enter_context(patch.object(settings, "Session", _BarredSessions(settings.Session, in_dag_code)))
-        stack.enter_context(api.server().using(scheduler.scheduler_dag_bag))
+        stack.enter_context(api.server().using(scheduler.scheduler_dag_bag, Shortcuts(current, database).answer))
         yield
+
+
+def _note_xcom(job: Job, message: Any) -> None:
+    """Keep a task's XComs as JSON text in its result, until `read_xcoms`."""
+    instance, run = job.instance, job.run
+    if not instance or (message.dag_id, message.run_id, message.task_id) != (run.dag_id, run.run_id, instance.task_id):
+        run.xcoms_are_known = False
+    elif hasattr(message, "value"):
+        instance.result.xcoms[message.key] = json.dumps(message.value)
+    else:
+        instance.result.xcoms.pop(message.key, None)
 
 
 class _BarredSessions:
@@ -151,19 +172,28 @@ def submit_event(job: Job, trigger_id: int, event: Any) -> None:
     assert job.instance
     result, requests = job.instance.result, []
     if not is_a(event, "BaseTaskEndEvent"):  # On its way from the triggerer, a tuple becomes a list.
-        event.payload = msgspec.msgpack.decode(msgspec.msgpack.encode(event.payload, enc_hook=messages._msgpack_enc_hook))
+        event.payload = msgspec.msgpack.decode(
+            msgspec.msgpack.encode(event.payload, enc_hook=messages._msgpack_enc_hook)
+        )
     with patch.object(DatabaseCallbackSink, "send", lambda _, callback, **__: requests.append(callback)):
         Trigger.submit_event(trigger_id, event)
-    place = {"dag_id": job.run.dag_id, "run_id": job.run.run_id, "task_id": result.task_id, "map_index": result.map_index}
+    place = {
+        "dag_id": job.run.dag_id,
+        "run_id": job.run.run_id,
+        "task_id": result.task_id,
+        "map_index": result.map_index,
+    }
     for key in getattr(event, "xcoms", None) or ():
-        result.xcoms[key] = comms.Idle().send(messages.GetXCom(key=key, **place)).value
+        result.xcoms.pop(key, None)
+        result.xcoms[key] = json.dumps(comms.Idle().send(messages.GetXCom(key=key, **place)).value)
     for request in requests:
         run_callbacks(job, request)
 
 
 def read_xcoms(run: LiveRun, session: Any) -> None:
     for instance in run.all_instances():
-        for key, value in instance.result.xcoms.items():
+        for key, text in instance.result.xcoms.items():
+            instance.result.xcoms[key] = value = json.loads(text)
             try:
                 instance.result.xcoms[key] = XCom.deserialize_value(SimpleNamespace(key=key, value=value))
             except ImportError:  # Its class is not allowed. A task that pulls it fails, and says so.

@@ -39,7 +39,7 @@ class Workers:
     @contextmanager
     def ready(self, scheduler: Any) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(self.airflow.seams(lambda: self.job, self._need_dag, scheduler))
+            stack.enter_context(self.airflow.seams(lambda: self.job, self._need_dag, scheduler, self._catalog.database))
             stack.enter_context(logs.captured(self._log, echo=self._echo))
             stack.enter_context(laid_over({"AIRFLOW__EMAIL__EMAIL_BACKEND": f"{emails.__name__}.send"}))
             stack.enter_context(patch.object(emails, "catcher", self._catch))
@@ -70,7 +70,12 @@ class Workers:
 
     def _start(self, run: LiveRun, instance: Instance | None, work: Callable[[Job], None], *data: SharedData) -> None:
         job = Job(self.hub, run, instance, self._replacements, self.callback_errors, instance.log if instance else [])
-        scopes = [job, Process(self._shared, *data), logs.Printed(job.log, echo=self._echo), *self.airflow.scope(job)]
+        scopes: list[Any] = [
+            job,
+            Process(self._shared, *data),
+            logs.Printed(job.log, echo=self._echo),
+            *self.airflow.scope(job),
+        ]
         fiber = Fiber(lambda: work(job), job, scopes)
         if instance:
             instance.fiber = fiber

@@ -1,5 +1,9 @@
 """The pytest plugin. It stays asleep, and imports next to nothing, outside a DAG repository."""
 
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
 import pytest
 
 from dagtest.errors import DagtestError
@@ -9,7 +13,8 @@ from dagtest.project import SETTINGS, Project
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     for name, meaning in SETTINGS.items():
-        parser.addini(name, meaning, type="linelist" if "lines" in meaning else "string")
+        kind: Any = "linelist" if "lines" in meaning else "string"
+        parser.addini(name, meaning, type=kind)
     parser.getgroup("dagtest").addoption(
         "--dagtest-record",
         nargs="?",
@@ -28,11 +33,20 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
     args[:] = ["--dagtest-record=missing" if _is_bare_record_flag(args, at) else arg for at, arg in enumerate(args)]
     try:
         if project := _project(early_config):
+            sys.meta_path.insert(0, _Unrewritten)
             from dagtest.plugin.fixtures import wake
 
             wake(early_config, project)
     except DagtestError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+class _Unrewritten:
+    """pytest would rewrite the asserts in all of our modules, and compile them anew wherever it cannot cache that."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return PathFinder.find_spec(name, path, target) if name.startswith("dagtest.") else None
 
 
 def _is_bare_record_flag(args: list[str], at: int) -> bool:
@@ -42,5 +56,5 @@ def _is_bare_record_flag(args: list[str], at: int) -> bool:
 def _project(config: pytest.Config) -> Project | None:
     settings = {name: config.getini(name) for name in SETTINGS}
     if any(settings.values()) or (config.rootpath / "dags").is_dir():
-        return Project.from_settings(config.rootpath, settings)
+        return Project.from_settings(config.rootpath, settings | {"pythonpath": config.getini("pythonpath")})
     return None if config.inipath else Project.find(config.rootpath)

@@ -55,10 +55,10 @@ class Fixtures:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
-        if call.excinfo and not isinstance(error := call.excinfo.value, DagtestError | RunFailed):
-            if "airflow" in type(error).__module__ or "does not exist" in str(error):
-                for line in advice_for(str(error), self._harness.asked, self._harness.project):
-                    error.add_note(line)
+        error = call.excinfo.value if call.excinfo else None
+        if error and (type(error).__module__.startswith("airflow.") or isinstance(error, KeyError)):
+            for line in advice_for(str(error), self._harness.asked, self._harness.project):
+                error.add_note(line)
         report = yield
         if call.when != "teardown":
             self._passed = call.when == "call" and report.passed

@@ -42,7 +42,8 @@ def _failure(run: Run, is_root: bool) -> str:
     names = ", ".join(repr(task.name) for task in failed[:_MOST_TRACEBACKS]) + ", ..." * (
         len(failed) > _MOST_TRACEBACKS
     )
-    heading = f"{'DAG' if is_root else 'The triggered DAG'} {run.dag_id!r} failed{f' in {names}' * bool(failed)}. {run.reason}"
+    subject = f"{'DAG' if is_root else 'The triggered DAG'} {run.dag_id!r}"
+    heading = f"{subject} failed{f' in {names}' * bool(failed)}. {run.reason}"
     shown = tasks if len(tasks) <= _MOST_ROWS else sorted(tasks, key=_how_bad)[: _MOST_ROWS // 2]
     lines = [heading.rstrip(), "", *_table(shown)]
     if rest := Counter(task.state for task in tasks) - Counter(task.state for task in shown):

@@ -3,8 +3,18 @@
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
+
+
+def stored_time(moment: datetime) -> str:
+    """As SQLAlchemy keeps a time in SQLite."""
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S.%f}"
+
+
+def read_time(text: str) -> datetime:
+    return datetime.fromisoformat(text).replace(tzinfo=UTC)
 
 
 class MemoryDatabase:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from dagtest.errors import DagtestError
 from dagtest.project import Project
@@ -89,13 +90,13 @@ def laid_over(values: Mapping[str, str]) -> Iterator[None]:
 @contextmanager
 def reads_noted(reads: dict[str, str | None]) -> Iterator[None]:
     """Note in `reads` each environment variable that is read before it is written, with its value."""
-    plain: type = type(os.environ)
+    plain: Any = type(os.environ)
     written = set()
 
     def read(environ: Mapping[str, str], name: str) -> str:
         value = None
         try:
-            value = plain.__getitem__(environ, name)  # type: ignore[attr-defined]
+            value = plain.__getitem__(environ, name)
             return value
         finally:
             if name not in written:
@@ -104,7 +105,7 @@ def reads_noted(reads: dict[str, str | None]) -> Iterator[None]:
     def write(environ: Mapping[str, str], name: str, value: str) -> None:
         written.add(name)
         reads.pop(name, None)
-        plain.__setitem__(environ, name, value)  # type: ignore[attr-defined]
+        plain.__setitem__(environ, name, value)
 
     os.environ.__class__ = type("NotingEnviron", (plain,), {"__getitem__": read, "__setitem__": write})
     try:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from dotenv.parser import parse_stream
 
 MAX_CHARACTERS = 5_000_000
 MAX_VALUES = 200_000
@@ -66,6 +65,8 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _env_pairs(text: str) -> Iterable[tuple[str, str]]:
+    from dotenv.parser import parse_stream
+
     for key, value, (source, line), error in parse_stream(io.StringIO(text)):
         if error or (key and value is None):
             line += source[: -len(source.lstrip())].count("\n")

@@ -97,9 +97,8 @@ class SharedData:
             if self._is_ours(value.__module__):
                 self.caches.append(value)
         elif kind is SimpleNamespace or self._is_ours(kind.__module__) or hasattr(kind, "template_fields"):
-            # An operator is left to the fiber that runs it.
-            if "__dict__" in dir(kind) and not hasattr(kind, "execute"):
-                return [vars(value)]
+            is_operator = hasattr(kind, "execute") and hasattr(kind, "template_fields")  # Left to its own fiber.
+            return [vars(value)] if kind.__dictoffset__ and not is_operator else ()
         return ()
 
 

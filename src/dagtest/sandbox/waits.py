@@ -118,7 +118,7 @@ class Waits:
         self._hub.fatal = KeyboardInterrupt()
         raise self._hub.fatal
 
-    def _own_signals(self) -> dict[str, Callable[..., Any]]:
+    def _own_signals(self) -> dict[str, Any]:
         """Each fiber has its own alarm and its own handlers for it and for SIGTERM."""
         hub, real_signal, real_setitimer = self._hub, signal.signal, signal.setitimer
 
