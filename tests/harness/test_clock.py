@@ -181,6 +181,22 @@ def test_a_sensor_that_never_times_out_is_stopped_and_named(run_dag, mode, monke
         run_dag(dag, check=False)
 
 
+def test_a_callback_that_sleeps_for_ever_is_stopped(run_dag, monkeypatch):
+    def doze(context):
+        while True:
+            time.sleep(1)
+
+    monkeypatch.setattr("dagtest.engine.limits.BOUNDED_WAITS", 50)
+    with pytest.raises(DagtestError, match="callback of DAG 'sample' has slept 50 times"):
+        run_dag(dag_of(lambda: 1, {"on_success_callback": doze}))
+
+
+def test_a_retry_needs_no_delay(run_dag):
+    assert (
+        run_dag(dag_of(lambda: 1, retries=20, retry_delay=timedelta(0)), fail={"it": [OSError] * 20})["it"].tries == 21
+    )
+
+
 def test_a_sensor_may_pass_the_limit_while_a_sibling_still_works(run_dag, monkeypatch):
     monkeypatch.setattr("dagtest.engine.limits.OPEN_ENDED_WAITS", 20)
     with new_dag() as dag:

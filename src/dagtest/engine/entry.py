@@ -10,6 +10,7 @@ from unittest.mock import patch
 from dagtest.engine.binding import entering
 from dagtest.engine.catalog import Catalog
 from dagtest.engine.scheduler import Scheduler
+from dagtest.engine.scheduler_job import scheduler_dag
 from dagtest.engine.script import Script
 from dagtest.engine.timetable import Slot
 from dagtest.engine.versions import installed, is_a, is_airflow_3, moved
@@ -30,8 +31,8 @@ def run_dag_test(
 
     def create_run(*, session: Any, conf: Any, **_: Any) -> Any:
         """Mends: `dag.test()` makes only manual runs, and runs that have no tasks."""
-        scheduler_dag = scheduler.scheduler_dag(dag.dag_id, session)
-        dag_run = _create(scheduler_dag, slot, now, conf, session, catalog)
+        seen_as = scheduler_dag(scheduler.airflow, dag.dag_id, session)
+        dag_run = _create(seen_as, slot, now, conf, session, catalog)
         _refuse_if_empty(dag, dag_run, script, catalog.database)
 
         def drive(session: Any) -> tuple[list[Any], None]:
@@ -39,7 +40,7 @@ def run_dag_test(
             del dag_run.update_state
             session.refresh(dag_run)
             session.close()
-            scheduler.play(dag_run, scheduler_dag)
+            scheduler.play(dag_run, seen_as)
             session.close()
             session.add(dag_run)
             session.refresh(dag_run)

@@ -9,6 +9,7 @@ from dagtest.engine.readiness import load_dag_run, load_tis
 from dagtest.engine.slots import Slots
 from dagtest.engine.versions import is_a
 from dagtest.errors import Unsound
+from dagtest.sandbox.fibers import Fiber
 
 OPEN_ENDED_WAITS = 5_000
 """For a sensor or a trigger that nobody gave a timeout."""
@@ -39,6 +40,11 @@ def _most_waits(instance: Instance) -> int:
         return OPEN_ENDED_WAITS if timeout == default else BOUNDED_WAITS
     polls = instance.state != "running" or is_a(task, "TriggerDagRunOperator")
     return OPEN_ENDED_WAITS if polls and not instance.waits_have_an_end else BOUNDED_WAITS
+
+
+def check_sleeps(fiber: Fiber) -> None:
+    if fiber.sleeps > BOUNDED_WAITS:
+        raise Unsound(f"The run cannot move: {fiber.owner.name} has slept {BOUNDED_WAITS:,} times, which is the limit.")
 
 
 def check_triggering(run: LiveRun, count: int, starter: Instance | None) -> None:

@@ -1,21 +1,22 @@
 """The scheduler's loop on the virtual clock. Each decision in it is made by Airflow's own scheduler code."""
 
-import heapq
-import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
 from typing import Any
-from unittest.mock import patch
+
+from airflow.models.dagrun import DagRun
+from airflow.utils.session import create_session
 
 from dagtest.engine import limits
 from dagtest.engine.board import FINISHED, Board, Instance, LiveRun
 from dagtest.engine.catalog import Catalog
 from dagtest.engine.readiness import Readiness, load_dag_run, load_tis
+from dagtest.engine.scheduler_job import new_scheduler_job, scheduler_dag
 from dagtest.engine.script import Script
 from dagtest.engine.slots import Slots
+from dagtest.engine.timers import Timers
 from dagtest.engine.versions import is_airflow_3
 from dagtest.engine.workers import Workers
 from dagtest.errors import Unsound
@@ -36,15 +37,14 @@ class Scheduler:
         pools: Mapping[str, int],
         on_triggered: Callable[[str], None],
     ) -> None:
-        self.airflow = _scheduler_job()
+        self.airflow = new_scheduler_job()
         self.board = Board(database)
         self._database, self._catalog, self._workers, self._scripts = database, catalog, workers, scripts
         self._on_triggered = on_triggered
         self._hub, self._clock = workers.hub, workers.hub.clock
         self._slots = Slots(dict(database.own.execute("SELECT pool, slots FROM slot_pool")) | dict(pools))
         self._readiness = Readiness()
-        self._timers: list[tuple[float, int, Callable[[], None], Callable[[], bool]]] = []
-        self._timer_numbers = itertools.count()
+        self._timers = Timers(self._clock)
         self._to_trigger: dict[Instance, None] = {}
         self._active: dict[Instance, None] = {}
         self._unjudged: dict[LiveRun, None] = {}
@@ -55,18 +55,9 @@ class Scheduler:
         database.watch("dag_run", "state")
         database.watch(self._asset_queue, "created_at")
 
-    def scheduler_dag(self, dag_id: str, session: Any) -> Any:
-        if hasattr(self.airflow, "dagbag"):
-            return self.airflow.dagbag.get_dag(dag_id, session=session)
-        if hasattr(self.airflow, "_get_current_dag"):
-            return self.airflow._get_current_dag(dag_id=dag_id, session=session)
-        from airflow.jobs.scheduler_job_runner import _get_current_dag
-
-        return _get_current_dag(dag_id=dag_id, session=session)
-
-    def play(self, dag_run: Any, scheduler_dag: Any) -> None:
+    def play(self, dag_run: Any, seen_as: Any) -> None:
         """Go on until `dag_run` and all that it started have ended."""
-        self.root = self._adopt(dag_run, scheduler_dag, None)
+        self.root = self._adopt(dag_run, seen_as, None)
         try:
             while self._step():
                 self._take_in_changes()
@@ -79,24 +70,25 @@ class Scheduler:
         now = self._clock.seconds
         if any(self._database.touched.values()):
             pass
-        elif self._next_timer() <= now:
-            heapq.heappop(self._timers)[2]()
+        elif self._timers.next_due <= now:
+            self._timers.fire_next()
         elif self._to_trigger:
             self._to_trigger.pop(instance := next(iter(self._to_trigger)))
-            self._run(instance, self._workers.start_trigger)
+            if instance.state == "deferred":
+                self._run(instance, self._workers.start_trigger)
         elif admitted := self._slots.next():
             self._launch(admitted)
         elif self._hub.next_wake <= now:
             self._wake_fiber()
         elif self._readiness:
-            with self._session() as session:
+            with create_session() as session:
                 for instance, moment in self._readiness.decide(session):
                     self._look_again(instance, moment)
         elif self._runs_changed:
             self._start_runs()
         elif idle := self._idle_run():
             self._judge(idle)
-        elif (wake := min(self._next_timer(), self._hub.next_wake)) < math.inf:
+        elif (wake := min(self._timers.next_due, self._hub.next_wake)) < math.inf:
             self._check_for_progress()
             self._clock.advance_to(wake)
         elif any(run.state in ("queued", "running") for run in self.board.runs.values()):
@@ -104,13 +96,6 @@ class Scheduler:
         else:
             return False
         return True
-
-    @contextmanager
-    def _session(self) -> Iterator[Any]:
-        from airflow.utils.session import create_session
-
-        with create_session() as session:
-            yield session
 
     # Following the database.
 
@@ -137,28 +122,28 @@ class Scheduler:
             run.started, self._unjudged[run] = self._clock.now(), None
             self._readiness.started(run)
             if timeout := run.dag.dagrun_timeout:
-                self._at(run.started + timeout, partial(self._time_out, run), lambda: run.state == "running")
+                self._timers.after(run.started + timeout, partial(self._time_out, run), lambda: run.state == "running")
         elif state != "queued":
             run.ended = self._clock.now()
 
     def _adopt_triggered(self, row: int, dag_id: str) -> LiveRun:
-        from airflow.models.dagrun import DagRun
-
         self._catalog.need(dag_id)
         self._catalog.started_by[self.root.id].append(row)
         self._on_triggered(dag_id)
-        with self._session() as session:
+        with create_session() as session:
             dag_run = session.get(DagRun, row)
-            run = self._adopt(dag_run, self.scheduler_dag(dag_id, session), self._last.run if self._last else self.root)
+            run = self._adopt(
+                dag_run, scheduler_dag(self.airflow, dag_id, session), self._last.run if self._last else self.root
+            )
         limits.check_triggering(run, len(self.board.runs) - 1, self._last)
         due = max(filter(None, (dag_run.logical_date, getattr(dag_run, "run_after", None))))
-        self._at(due, self._start_runs, lambda: run.state == "queued")
+        self._timers.after(due, self._start_runs, lambda: run.state == "queued")
         return run
 
-    def _adopt(self, dag_run: Any, scheduler_dag: Any, parent: LiveRun | None) -> LiveRun:
+    def _adopt(self, dag_run: Any, seen_as: Any, parent: LiveRun | None) -> LiveRun:
         script = self._scripts.get(dag_run.dag_id if parent else "") or Script()
-        run = LiveRun(dag_run.id, dag_run.run_id, self._catalog.dags[dag_run.dag_id], scheduler_dag, script, parent)
-        script.prepare(scheduler_dag)
+        run = LiveRun(dag_run.id, dag_run.run_id, self._catalog.dags[dag_run.dag_id], seen_as, script, parent)
+        script.prepare(seen_as)
         self.board.add(run)
         self._workers.take_on(run.dag)
         return run
@@ -204,7 +189,7 @@ class Scheduler:
             instance.waits_have_an_end = moment is not None
             if moment:
                 sweep = "check_trigger_timeouts" if state == "deferred" else "check_awaiting_input_timeouts"
-                self._at(read_time(moment), partial(self._sweep, sweep), _while_unchanged(instance))
+                self._timers.after(read_time(moment), partial(self._sweep, sweep), _while_unchanged(instance))
 
     # Running tasks.
 
@@ -224,8 +209,8 @@ class Scheduler:
         self._run(instance, self._workers.start_task)
 
     def _wake_fiber(self) -> None:
-        instance = self._hub.next_fiber.owner.instance
-        if instance:
+        limits.check_sleeps(self._hub.next_fiber)
+        if instance := self._hub.next_fiber.owner.instance:
             instance.waits += 1
             self._run(instance, lambda _: self._hub.wake_next())
         else:
@@ -242,24 +227,13 @@ class Scheduler:
                 self._await(instance)
 
     def _worker_died(self, instance: Instance) -> None:
-        with self._session() as session:
+        with create_session() as session:
             ti = load_tis([instance], session)[instance]
             ti.handle_failure(str(instance.result.error), session=session)
 
-    # Timers.
-
-    def _at(self, moment: datetime, action: Callable[[], None], still_wanted: Callable[[], bool]) -> None:
-        due = max(self._clock.seconds_at(moment), self._clock.seconds) + TICK
-        heapq.heappush(self._timers, (due, next(self._timer_numbers), action, still_wanted))
-
-    def _next_timer(self) -> float:
-        while self._timers and not self._timers[0][3]():
-            heapq.heappop(self._timers)
-        return self._timers[0][0] if self._timers else math.inf
-
     def _look_again(self, instance: Instance, moment: datetime) -> None:
-        if self._clock.seconds_at(moment) >= self._clock.seconds:
-            self._at(moment, partial(self._readiness.consider, instance), _while_unchanged(instance))
+        if self._clock.seconds_at(moment) > self._clock.seconds - 50 * TICK:  # Else it waits for something but time.
+            self._timers.after(moment, partial(self._readiness.consider, instance), _while_unchanged(instance))
         elif instance.state == "up_for_reschedule":
             self._readiness.consider(instance)
 
@@ -277,7 +251,7 @@ class Scheduler:
         """Airflow's whole pass over a run. It ends the run, or finds what the quick passes have not."""
         del self._unjudged[run]
         if run.state == "running":
-            with self._session() as session:
+            with create_session() as session:
                 dag_run = load_dag_run(run, session)
                 ready, request = dag_run.update_state(session=session, execute_callbacks=False)
                 dag_run.schedule_tis(ready, session=session)
@@ -285,7 +259,7 @@ class Scheduler:
 
     def _time_out(self, run: LiveRun) -> None:
         self._last, run.reason = None, f"It did not end within its dagrun_timeout of {run.dag.dagrun_timeout}."
-        with self._session() as session:
+        with create_session() as session:
             request = self.airflow._schedule_dag_run(load_dag_run(run, session), session=session)
         self._call_back(run, request)
 
@@ -297,7 +271,7 @@ class Scheduler:
     def _start_runs(self) -> None:
         self._runs_changed = False
         if not self.root.script.only:
-            with self._session() as session:
+            with create_session() as session:
                 if self._database.own.execute(f"SELECT 1 FROM {self._asset_queue}").fetchone():
                     self.airflow._create_dagruns_for_dags(session, session)
                 self.airflow._start_queued_dagruns(session)
@@ -312,22 +286,10 @@ class Scheduler:
             raise self._stuck()
 
     def _stuck(self) -> Unsound:
-        with self._session() as session:
+        with create_session() as session:
             return limits.stuck(self.board.runs.values(), self._slots, self._clock.seconds, session)
 
 
 def _while_unchanged(instance: Instance) -> Callable[[], bool]:
     since = instance.since
     return lambda: instance.since is since and instance.run.state == "running"
-
-
-def _scheduler_job() -> Any:
-    """Airflow's scheduler, with no executor, and starting no run on a time schedule: the test does that."""
-    from airflow.executors.executor_loader import ExecutorLoader
-    from airflow.jobs.job import Job
-    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
-
-    with patch.multiple(ExecutorLoader, init_executors=lambda: [None], get_default_executor=lambda *_: None):
-        runner = SchedulerJobRunner(Job())
-    runner._create_dag_runs = lambda *_: None
-    return runner

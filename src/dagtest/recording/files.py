@@ -77,7 +77,7 @@ def _parse(source: bytes) -> Any:
         if isinstance(event, yaml.ScalarEvent):
             stack[-1][0].append(_Plain(event.value) if event.implicit[0] else event.value)
         elif isinstance(event, yaml.CollectionStartEvent | yaml.AliasEvent):
-            stack.append(([], line := event.start_mark.line + 1))
+            stack.append(([], line := event.start_mark.line + 1 if event.start_mark else 0))
             if isinstance(event, yaml.AliasEvent):
                 raise _Malformed(line, f"a recording takes no aliases. Write *{event.anchor} out.")
             if len(stack) > MAX_DEPTH:
