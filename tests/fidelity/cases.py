@@ -33,6 +33,7 @@ TRIGGERS = {
     "assets_from_two_runs": [Trigger(dag_id="assets_from_two_runs__earlier"), Trigger()],
     "depends_on_past_after_success": [Trigger(), Trigger(NEXT_DAY)],
     "depends_on_past_after_failure": [Trigger(conf={"how": "fail"}), Trigger(NEXT_DAY)],
+    "wait_for_downstream_after_a_failure": [Trigger(conf={"how": "fail"}), Trigger(NEXT_DAY)],
     "second_run_after_a_failed_one": [Trigger(conf={"how": "fail"}), Trigger(NEXT_DAY)],
     "run_sees_the_previous_one": [Trigger(), Trigger(NEXT_DAY)],
     "external_sensor": [Trigger(dag_id="external_sensor__upstream"), Trigger()],
