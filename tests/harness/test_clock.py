@@ -127,9 +127,21 @@ def test_execution_timeout_ends_any_kind_of_work(run_dag, work):
     assert type(run["it"].error).__name__ == "AirflowTaskTimeout"
 
 
-def test_execution_timeout_ends_a_child_process(run_dag):
+def test_a_bash_sleep_is_on_the_clock_unless_the_command_minds_real_time(run_dag, tmp_path):
     with new_dag() as dag:
-        BashOperator(task_id="it", bash_command="sleep 600", execution_timeout=timedelta(seconds=0.2))
+        BashOperator(task_id="wait", bash_command=f"until test -f {tmp_path}/flag; do sleep 20m; done; echo seen")
+        BashOperator(task_id="write", bash_command=f"echo start && sleep 3000 && touch {tmp_path}/flag")
+        BashOperator(task_id="real", bash_command="timeout 0.1 sleep 9 || echo cut")
+
+    run = run_dag(dag)
+
+    assert (hours(run), run["wait"].output, run["real"].output) == (1, "seen", "cut")
+
+
+@pytest.mark.parametrize("command", ["sleep 600", "date; sleep 600"])
+def test_execution_timeout_ends_a_child_process(run_dag, command):
+    with new_dag() as dag:
+        BashOperator(task_id="it", bash_command=command, execution_timeout=timedelta(seconds=0.2))
 
     assert run_dag(dag, check=False).states == {"it": "failed"}
 

@@ -130,6 +130,25 @@ def test_tasks_share_no_module_data(repo, change, read):
     assert (run["write"].output, run["read"].output) == (1, 0)
 
 
+def test_a_file_that_reads_the_clock_sees_the_runs(repo):
+    repo.dag(
+        "relative",
+        """
+        import pendulum
+        TODAY = f"{datetime.now():%F}"
+        with DAG("relative", start_date=pendulum.today("UTC").subtract(days=2), schedule="0 0 * * *"):
+            task(task_id="it")(lambda: TODAY == f"{datetime.now():%F}")()
+        """,
+    )
+
+    runs = [repo.run("relative"), repo.run("relative", logical_date="2020-05-05")]
+
+    assert [(f"{run.logical_date:%F}", run["it"].output) for run in runs] == [
+        ("2024-12-30", True),
+        ("2020-05-05", True),
+    ]
+
+
 def test_a_broken_file_is_shown_and_harms_no_other(sized):
     sized.dag("broken", "import no_such_provider\nDAG('etl')")
     sized.dag("quits", "raise SystemExit(3)")

@@ -51,6 +51,10 @@ class LiveRun:
     def setups(self) -> set[str]:
         return {task.task_id for task in self.scheduler_dag.tasks if task.is_setup}
 
+    @cached_property
+    def has_mapping(self) -> bool:
+        return any(task.get_needs_expansion() for task in self.scheduler_dag.tasks)
+
     def all_instances(self) -> Iterator["Instance"]:
         return (instance for places in self.instances.values() for instance in places.values())
 

@@ -138,7 +138,6 @@ class Harness:
             with logs.captured():
                 from dagtest.engine import runner
 
-                dag = self.loader.find(dag) if isinstance(dag, str) else dag
                 return runner.run(self, dag, options, tape, requests, **how)
 
     @contextmanager

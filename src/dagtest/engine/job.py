@@ -75,6 +75,8 @@ class Job:
         result.rendered = {name: _detached(getattr(task, name, None)) for name in task.template_fields}
         if patched := self.replacements.get(id(getattr(task, "python_callable", None))):
             object.__setattr__(task, "python_callable", patched)
+        if not self.run.has_mapping:  # Airflow would look through the whole DAG for a task that expands over this one.
+            object.__setattr__(task, "iter_mapped_dependants", lambda: iter(()))
         self.run.script.apply(task, result)
         if ways := ways_out(task):
             self._note_way_out(task, ways)

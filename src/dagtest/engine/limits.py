@@ -11,10 +11,10 @@ from dagtest.engine.versions import is_a
 from dagtest.errors import Unsound
 from dagtest.sandbox.fibers import Fiber
 
-OPEN_ENDED_WAITS = 5_000
+OPEN_ENDED_WAITS = 2_500
 """For a sensor or a trigger that nobody gave a timeout."""
 BOUNDED_WAITS = 100_000
-RESTART_COST = 10
+RESTART_COST = 5
 """A reschedule, a retry or a deferral counts as this many waits."""
 DEEPEST_TRIGGER = 20
 MOST_TRIGGERED_RUNS = 200

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -129,6 +130,13 @@ class Loader:
         ]
         lines += [f"It may be in a file that does not import. {self.describe_failure(each)}" for each, _ in broken[:3]]
         raise UnknownDag("\n".join(lines))
+
+    def as_of(self, dag: Any, moment: datetime) -> Any:
+        """`dag` as a parse at `moment` gives it, which differs only if its file reads the clock."""
+        if not self._modules.reads_clock(Path(dag.fileloc).resolve()):
+            return dag
+        with patch.object(self._modules, "moment", moment):
+            return self.find(dag.dag_id)
 
     def describe_failure(self, parsed: Parsed) -> str:
         return f"{self._project.relative(parsed.path)} does not import:\n{parsed.error}"

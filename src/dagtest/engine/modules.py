@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,6 +19,7 @@ from dagtest.errors import DagtestError
 from dagtest.imports import Stamp, closure, stamp
 from dagtest.project import Project
 from dagtest.results import Request
+from dagtest.sandbox.clock import readers_noted
 from dagtest.sandbox.environment import reads_noted
 from dagtest.sandbox.isolation import SharedData
 
@@ -37,6 +39,8 @@ class Loaded:
     env: dict[str, str | None] = field(default_factory=dict)
     lookups: Seen = field(default_factory=dict)
     requested: bool = False
+    reads_clock: bool = False
+    moment: datetime | None = None
     imported: list["Loaded"] = field(default_factory=list)
     dags: list[Any] = field(default_factory=list)
     names: dict[str, Any] = field(default_factory=dict)
@@ -54,6 +58,8 @@ class Modules:
         self.loaded: dict[Path, Loaded] = {}
         self.on_load: Callable[[Loaded], None] | None = None
         self._project, self._lookups, self._guard = project, lookups, guard
+        self.moment: datetime | None = None
+        """The time that a file sees as it runs. None is the present."""
         self._running: list[Loaded] = []
         self._before_test: dict[Path, Loaded | None] = {}
 
@@ -93,12 +99,16 @@ class Modules:
     def is_stale(self, loaded: Loaded) -> bool:
         return (
             loaded.requested
+            or (loaded.reads_clock and loaded.moment != self.moment and not _deep_patch(loaded))
             or loaded.stamp != stamp(loaded.path)
             or any(self.loaded.get(each.path) is not each or each.stamp != stamp(each.path) for each in loaded.imported)
             or any(os.environ.get(name) != value for name, value in loaded.env.items())
             or any(self._lookups.value(lookup) != value for lookup, value in loaded.lookups.items())
             or (bool(loaded.lookups or loaded.mocked_lookups) and loaded.mocked_lookups != _mocked_lookups())
         )
+
+    def reads_clock(self, path: Path) -> bool:
+        return path in self.loaded and any(each.reads_clock for each in self.used_by(self.loaded[path]))
 
     def begin_test(self) -> None:
         self._before_test = {}
@@ -130,7 +140,7 @@ class Modules:
             )
 
     def execute(self, module: ModuleType, path: Path) -> None:
-        loaded = Loaded(module, path, stamp(path), _mocked_lookups())
+        loaded = Loaded(module, path, stamp(path), _mocked_lookups(), moment=self.moment)
         source = path.read_bytes()
         code = compile(source, path, "exec", dont_inherit=True)  # Bytecode can outlive an edit made in its second.
         deployed = path.is_relative_to(self._project.dags) or path.is_relative_to(self._project.plugins)
@@ -138,8 +148,20 @@ class Modules:
             moved("DagContext")  # What Airflow reads as it starts is not this file's doing.
         guard = self._guard(path) if deployed and not self._running else nullcontext([])
         self._running.append(loaded)
+
+        def note_reader(name: str) -> None:
+            # TimeSensor fixes its day as it is made.
+            loaded.reads_clock |= self.is_ours(name) or name.endswith((".sensors.time", ".sensors.time_sensor"))
+
+        clock = readers_noted(self.moment, note_reader) if deployed else nullcontext()
         try:
-            with guard as requests, reads_noted(loaded.env), self._lookups.noted(loaded.lookups), _dags_noted(loaded):
+            with (
+                guard as requests,
+                clock,
+                reads_noted(loaded.env),
+                self._lookups.noted(loaded.lookups),
+                _dags_noted(loaded),
+            ):
                 exec(code, vars(module))
         finally:
             self._running.pop()

@@ -68,6 +68,13 @@ def load_dag_run(run: LiveRun, session: Any) -> Any:
     return dag_run
 
 
+def spare_graph_walks(run: LiveRun) -> None:
+    """For each task, Airflow looks for setups among all that lie above it. Most DAGs have none."""
+    for task in run.scheduler_dag.tasks if not run.setups else []:
+        if not hasattr(task, "partial_kwargs"):
+            object.__setattr__(task, "get_upstreams_only_setups", tuple)
+
+
 @functools.cache
 def can_ask_about_a_few() -> bool:
     """If Airflow moves this method, every decision is a whole pass of `update_state`: slower, and as right."""

@@ -12,7 +12,7 @@ from dagtest.engine.options import Options
 from dagtest.engine.outcome import results_of
 from dagtest.engine.scheduler import Scheduler
 from dagtest.engine.script import Script, split_by_dag
-from dagtest.engine.timetable import as_moment, slot_for
+from dagtest.engine.timetable import FIXED_DAY, as_moment, slot_for
 from dagtest.engine.workers import Workers
 from dagtest.errors import DagtestError, Unsound
 from dagtest.recording.library import Tape
@@ -39,13 +39,21 @@ def run(
 ) -> tuple[Run, Any]:
     """Gives the result and Airflow's DagRun. `plain` holds the arguments of a test's own call of `dag.test()`."""
     project, database, catalog = harness.project, harness.database, harness.catalog
-    scripts = _scripts(harness, dag, options, only)
     now = None if options.now is None else as_moment(options.now, "now")
+    from_file = isinstance(dag, str)
+    dag = harness.loader.find(dag) if from_file else dag
+    # A scheduler parses the file before the run, and a worker during it. Neither does so on the day of the test.
+    parse_again = from_file and not tape.live
+    if parse_again:
+        dag = harness.loader.as_of(dag, as_moment(options.logical_date or now or FIXED_DAY, "logical_date"))
+    scripts = _scripts(harness, dag, options, only)
     slot = slot_for(dag, options.logical_date, manual=options.manual, now=now)
     start = now or tape.recorded_at or slot.run_after
     hub = Hub(Clock(None if tape.live else datetime.fromtimestamp(start.timestamp(), UTC)))
     workers = Workers(hub, harness.modules, harness.lookups, catalog, echo=plain is not None)
     catalog.add(dag)
+    if parse_again:
+        catalog.dags[dag.dag_id] = harness.loader.as_of(dag, start)
     scheduler = Scheduler(database, catalog, workers, scripts, fixture_pools(project), tape.also)
 
     settle_collector()

@@ -12,7 +12,7 @@ from airflow.utils.session import create_session
 from dagtest.engine import limits
 from dagtest.engine.board import FINISHED, Board, Instance, LiveRun
 from dagtest.engine.catalog import Catalog
-from dagtest.engine.readiness import Readiness, load_dag_run, load_tis
+from dagtest.engine.readiness import Readiness, load_dag_run, load_tis, spare_graph_walks
 from dagtest.engine.scheduler_job import new_scheduler_job, scheduler_dag
 from dagtest.engine.script import Script
 from dagtest.engine.slots import Slots
@@ -144,6 +144,7 @@ class Scheduler:
         script = self._scripts.get(dag_run.dag_id if parent else "") or Script()
         run = LiveRun(dag_run.id, dag_run.run_id, self._catalog.dags[dag_run.dag_id], seen_as, script, parent)
         script.prepare(seen_as)
+        spare_graph_walks(run)
         self.board.add(run)
         self._workers.take_on(run.dag)
         return run

@@ -1,5 +1,6 @@
 """Queries that Airflow 2 makes for each task, and whose answer is known here. Each falls back when it is not."""
 
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -59,6 +60,10 @@ def shortcuts(current: Callable[[], Job | None], database: MemoryDatabase) -> It
         stack.enter_context(patch.multiple(TaskInstance, clear_xcom_data=clear_xcom_data, **own_row))
         stack.enter_context(patch.object(taskinstance, "_get_previous_dagrun", get_previous_dagrun))
         stack.enter_context(patch.object(NotPreviouslySkippedDep, "_get_dep_statuses", get_skip_statuses))
-        # Rendered fields are stored only for the web pages.
-        stack.enter_context(patch.object(taskinstance, "_update_rtif", lambda **_: None))
+        stack.enter_context(patch.object(taskinstance, "_update_rtif", _check_rendered_fields))
         yield
+
+
+def _check_rendered_fields(ti: Any, rendered_fields: Any) -> None:
+    """They are stored only for the web pages, but PostgreSQL refuses NaN there, and the task fails."""
+    json.dumps(rendered_fields, allow_nan=False, default=str, skipkeys=True)

@@ -1,6 +1,8 @@
 """Virtual time. It stands still while code runs, and jumps when everything waits."""
 
 import os
+import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +15,8 @@ real_sleep, real_monotonic = time.sleep, time.monotonic
 
 TICK = 0.001
 """What each task and each wait takes at the least, so that no two events share an instant."""
+
+_CLOCK_HELPERS = re.compile(r"time_machine|pendulum|arrow|_?(py)?datetime|airflow\..*\.(timezone|dates)$")
 
 
 class Diversion:
@@ -50,6 +54,30 @@ def refuse_frozen_time() -> None:
             "A run has its own clock, so it cannot start inside freezegun. "
             'Give the time to the run instead: run_dag(..., now="2025-03-01T09:30Z").'
         )
+
+
+@contextmanager
+def readers_noted(moment: datetime | None, note: Callable[[str], None]) -> Iterator[None]:
+    """Stand the clock at `moment`, if there is one, and tell `note` the module of each caller that reads it."""
+    import datetime as module
+
+    import time_machine
+
+    if module.datetime.__name__ == "FakeDatetime":
+        yield
+        return
+    with time_machine.travel(moment.timestamp() if moment else time.time(), tick=moment is None) as traveller:
+        read = traveller.time_ns
+
+        def read_and_note() -> int:
+            frame = sys._getframe(1)
+            while frame.f_back and _CLOCK_HELPERS.match(frame.f_globals.get("__name__") or ""):
+                frame = frame.f_back
+            note(frame.f_globals.get("__name__") or "")
+            return read()
+
+        traveller.time_ns = read_and_note  # type: ignore[method-assign]
+        yield
 
 
 class Clock:

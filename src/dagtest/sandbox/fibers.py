@@ -14,6 +14,7 @@ from typing import Any
 from greenlet import getcurrent, greenlet
 
 from dagtest.sandbox.clock import TICK, Clock
+from dagtest.sandbox.shell import ShellSleeps
 
 _abandoned: list[greenlet] = []
 
@@ -33,6 +34,7 @@ class Fiber:
         """Its own handlers of SIGALRM and SIGTERM."""
         self.alarm = math.inf
         self.children: list[Any] = []
+        self.shell: ShellSleeps | None = None
         self.sleeps = 0
         self.killed = False
         self.in_dag_code = False

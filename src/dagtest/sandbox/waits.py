@@ -16,6 +16,7 @@ from unittest.mock import patch
 from dagtest.sandbox import clock
 from dagtest.sandbox.clock import real_monotonic, real_sleep
 from dagtest.sandbox.fibers import Hub
+from dagtest.sandbox.shell import ShellSleeps
 
 FREE_SECONDS = 1.0
 """Real work that ends sooner than this takes no virtual time, which keeps runs repeatable."""
@@ -42,6 +43,7 @@ class Waits:
     def __init__(self, hub: Hub) -> None:
         self._hub, self._clock = hub, hub.clock
         self._main = threading.current_thread()
+        self._takes_signals = self._main is threading.main_thread()
         self._strangers = set(threading.enumerate()) - {self._main}
         self._thread_wakes: dict[int, float] = {}
         self._over = threading.Event()
@@ -49,7 +51,7 @@ class Waits:
     @contextmanager
     def diverted(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._main is threading.main_thread():
+            if self._takes_signals:
                 for number, handler in ((signal.SIGINT, self._interrupt), (signal.SIGURG, self._ring)):
                     stack.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
             stack.enter_context(patch.object(clock.sleep, "target", self._sleep))
@@ -96,7 +98,7 @@ class Waits:
 
     def _count_real_work(self) -> None:
         """Move the clock under a task that computes or blocks for long, and ring its alarm."""
-        turn, uncounted, counting, step = -1, 0.0, False, 0.1
+        turn, uncounted, counting, step = -1, 0.0, False, 0.05
         while not self._over.wait(step):
             fiber, frame = self._hub.current, sys._current_frames().get(self._main.ident or 0)
             if turn != self._hub.turn:
@@ -107,12 +109,15 @@ class Waits:
                 if counting and not self._clock.real:
                     self._clock.advance_to(self._clock.seconds + uncounted)
                     uncounted = 0
-                if fiber.alarm <= self._clock.seconds:
+                if fiber.alarm <= self._clock.seconds or (fiber.shell and fiber.shell.is_asking()):
                     signal.pthread_kill(self._main.ident or 0, signal.SIGURG)
 
-    def _ring(self, *_: object) -> None:
-        if self._hub.current:
-            self._hub.ring_if_due(self._hub.current)
+    def _ring(self, _: int, frame: Any) -> None:
+        """Runs in the task, wherever it blocks."""
+        if fiber := self._hub.current:
+            self._hub.ring_if_due(fiber)
+            if fiber.shell and fiber.in_dag_code and _module(frame).endswith("hooks.subprocess"):
+                fiber.shell.serve(self._hub.sleep)
 
     def _interrupt(self, *_: object) -> None:
         self._hub.fatal = KeyboardInterrupt()
@@ -144,8 +149,17 @@ class Waits:
         start = subprocess.Popen.__init__
 
         def start_and_note(child: Any, *args: Any, **kwargs: Any) -> None:
+            fiber = self._hub.current
+            if (
+                fiber
+                and self._takes_signals
+                and _module(sys._getframe(1)).endswith("hooks.subprocess")
+                and ShellSleeps.fits(args[0])
+            ):
+                fiber.shell = ShellSleeps()
+                args, kwargs["pass_fds"] = (fiber.shell.wire(args[0]),), fiber.shell.descriptors
             start(child, *args, **kwargs)
-            if fiber := self._hub.current:
+            if fiber:
                 fiber.children = [*(each for each in fiber.children if each.returncode is None), child]
 
         return start_and_note
