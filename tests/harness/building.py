@@ -37,8 +37,8 @@ START = datetime(2025, 1, 1, tzinfo=UTC)
 HOUR = timedelta(hours=1)
 
 
-def new_dag(dag_id="sample", **options):
-    return DAG(dag_id, **{"start_date": START, "schedule": None, "catchup": False} | options)
+def new_dag(dag_id="sample", schedule=None, **options):
+    return DAG(dag_id, schedule=schedule, **{"start_date": START, "catchup": False} | options)
 
 
 def dag_of(function, dag_options=None, **task_options):

@@ -60,6 +60,18 @@ def test_a_patch_reaches_the_run(sized, mocker, name, variables):
     assert (run["t0"].output[0], run["label"].output) == ("patched", "patched")
 
 
+@pytest.mark.parametrize("name", ["decorated.step", "decorated.step.function"])
+def test_a_patch_of_a_decorated_task_reaches_the_run(repo, monkeypatch, name):
+    repo.dag(
+        "decorated",
+        "@task\ndef step():\n    return 'real'\nwith DAG('decorated', start_date=datetime(2025, 1, 1)):\n    step()",
+    )
+    assert repo.harness
+    monkeypatch.setattr(name, lambda: "patched")
+
+    assert repo.run("decorated")["step"].output == "patched"
+
+
 def test_a_patch_that_a_fresh_parse_would_drop_is_an_error(sized, mocker):
     mocker.patch("sized.Client.get")
 

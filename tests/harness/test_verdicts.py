@@ -159,6 +159,14 @@ def test_what_must_stop_a_run_stops_it_at_once(run_dag, stop):
     assert run_dag(dag_of(lambda: 1)).state == "success"
 
 
+def test_pytest_fail_in_a_template_fails_the_test(run_dag):
+    with new_dag(user_defined_macros={"check": pytest.fail}) as dag:
+        done()("{{ check('from a macro') }}")
+
+    with pytest.raises(pytest.fail.Exception, match="from a macro"):
+        run_dag(dag, check=False)
+
+
 def test_a_plain_assert_is_an_ordinary_failure(run_dag):
     def check():
         assert [] == [1]

@@ -55,18 +55,21 @@ class Job:
 
     @contextmanager
     def dag_code(self) -> Iterator[None]:
-        """Mends: Airflow takes Ctrl-C, `pytest.fail` and quitting the debugger for ordinary task failures."""
         fiber = self.hub.current
         assert fiber
         before, fiber.in_dag_code = fiber.in_dag_code, True
         try:
             yield
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt | BdbQuit) or _is_pytest_outcome(error):
-                self.hub.fatal = error
+            self.stop_run_if_meant(error)
             raise
         finally:
             fiber.in_dag_code = before
+
+    def stop_run_if_meant(self, error: BaseException | None) -> None:
+        """Mends: Airflow takes Ctrl-C, `pytest.fail` and quitting the debugger for ordinary task failures."""
+        if error and (isinstance(error, KeyboardInterrupt | BdbQuit) or _is_pytest_outcome(error)):
+            self.hub.fatal = error
 
     def execute(self, task: Any, context: Any, proceed: Callable[[], Any]) -> Any:
         """Run `task`, which is this try's own rendered copy, or do what the test has put in its place."""

@@ -44,11 +44,21 @@ class Loaded:
     imported: list["Loaded"] = field(default_factory=list)
     dags: list[Any] = field(default_factory=list)
     names: dict[str, Any] = field(default_factory=dict)
+    task_functions: dict[str, Any] = field(default_factory=dict)
+    """The function inside each `@task`, by name."""
     classes: dict[type, dict[str, Any]] = field(default_factory=dict)
 
     def patches(self) -> dict[str, Any]:
         """The names that were bound anew since the file ran."""
         return {name: value for name, value in vars(self.module).items() if self.names.get(name, value) is not value}
+
+    def replaced_functions(self) -> dict[int, Any]:
+        """By the original's id. An operator holds its function itself, so a patch of the name would pass it by."""
+        patches = self.patches()
+        replaced = {id(self.names[name]): value for name, value in patches.items() if callable(self.names[name])}
+        for name, function in self.task_functions.items():
+            replaced[id(function)] = patches.get(name, self.names[name].function)
+        return replaced
 
 
 class Modules:
@@ -168,6 +178,9 @@ class Modules:
         loaded.requested = bool(requests)
         loaded.names = vars(module).copy()
         own = [value for value in loaded.names.values() if isinstance(value, type) and self.is_ours(value.__module__)]
+        loaded.task_functions = {
+            name: each.function for name, each in loaded.names.items() if type(each).__name__ == "_TaskDecorator"
+        }
         loaded.classes = {kind: dict(vars(kind)) for kind in own}
         imported = closure(path, self._project.import_roots) if self.loaded else []
         loaded.imported += [self.loaded[file] for file in imported if file in self.loaded and file != path]

@@ -59,6 +59,7 @@ class Workers:
             result.error = self.airflow.run_task(
                 job, _stand_in_for(task) if job.run.script.is_stand_in(task.task_id) else task
             )
+            job.stop_run_if_meant(result.error)  # It may come from a template, too.
 
         self._start(instance.run, instance, work, self._data_of(task))
 
@@ -84,10 +85,7 @@ class Workers:
 
     def _isolate(self, loaded: Loaded) -> None:
         self._modules.share(loaded, self._shared)
-        for name, value in loaded.patches().items():
-            # An operator holds its function itself, so a patch of the function's name would pass it by.
-            if callable(original := loaded.names[name]):
-                self._replacements[id(getattr(original, "function", original))] = value
+        self._replacements |= loaded.replaced_functions()
 
     def _data_of(self, task: Any) -> SharedData:
         """A worker parses the DAG afresh, so nothing that a try does to its operator or its params lasts."""
