@@ -18,7 +18,7 @@ SETTINGS = {
 }
 
 # In pytest's order, each with the sections that may hold pytest's settings.
-_CONFIG_FILES = {
+CONFIG_FILES = {
     "pytest.toml": ["pytest"],
     ".pytest.toml": ["pytest"],
     "pytest.ini": ["pytest"],
@@ -88,7 +88,7 @@ class Project:
 
 def pytest_settings(folder: Path) -> Mapping[str, Any] | None:
     """The settings that pytest would read in `folder`, or None if it has none."""
-    for name, sections in _CONFIG_FILES.items():
+    for name, sections in CONFIG_FILES.items():
         if (path := folder / name).is_file():
             found = _sections(path)
             for section in sections:

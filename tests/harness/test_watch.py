@@ -138,7 +138,10 @@ def test_each_save_runs_what_it_affects_in_one_warm_parent(watch):
 
 
 @pytest.mark.any_airflow
-def test_what_airflow_reads_at_import_gets_a_new_parent(watch):
+def test_what_airflow_reads_at_import_gets_a_new_parent(watch, tmp_path_factory, monkeypatch):
+    site = tmp_path_factory.mktemp("environment") / "site-packages"
+    site.mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(site))
     test = """\
 from airflow.configuration import conf
 
@@ -150,6 +153,17 @@ def test_setting():
     [parent] = session.family()
 
     session.save("pytest.ini", "[pytest]\ndagtest_env = AIRFLOW__CORE__DEFAULT_TIMEZONE=Europe/Oslo\n")
+    assert session.verdicts() == ["test_setting PASSED"], session.output
+    assert has_ended(parent)
+
+    session.save("config/airflow_local_settings.py", "def (")
+    assert session.verdicts() == []
+    assert "SyntaxError" in session.output
+    session.save("config/airflow_local_settings.py", "")
+    assert session.verdicts() == ["test_setting PASSED"], session.output
+
+    [parent] = session.family()
+    (site / "new_package.py").touch()
     assert session.verdicts() == ["test_setting PASSED"], session.output
     assert has_ended(parent)
 

@@ -21,7 +21,8 @@ from dagtest.cli.scaffold import airflow_version, module_name, template, write, 
 from dagtest.errors import DagtestError
 from dagtest.project import Project, pytest_settings
 from dagtest.results import DagShape
-from dagtest.sandbox.values import CONNECTION, VARIABLE, fixture_env
+from dagtest.sandbox.environment import CONNECTION, VARIABLE
+from dagtest.sandbox.values import fixture_env
 
 _DEFINES_DAG = re.compile(rb"\bDAG\(|@dag\b")
 _TEMPLATE_SUFFIXES = (".sql", ".hql", ".sh", ".j2", ".jinja", ".yaml", ".yml")

@@ -144,4 +144,5 @@ class Board:
                 if state != before or not same_try:
                     instance.finished_ti = None
                     changed.append((instance, before))
-        return iter(changed)
+        # SQLite's order can follow the hash seed.
+        return iter(sorted(changed, key=lambda each: (each[0].run.id, each[0].task_id, each[0].result.map_index)))

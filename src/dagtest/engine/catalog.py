@@ -1,7 +1,7 @@
 """Tells the metadata database of DAGs, as the DAG processor does, but only of those that a test needs."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 from dagtest.engine.loader import Loader, UnknownDag
@@ -25,12 +25,13 @@ class Catalog:
         self._consumers_known = False
 
     def add(self, dag: Any) -> None:
-        self._write([dag])
+        self._write(dag)
         if not self._consumers_known and any(task.outlets for task in dag.tasks):
             self._consumers_known = True
-            self._write(
-                each for each in self._loader.asset_consumers() if each.dag_id not in self.dags and is_on_assets(each)
-            )
+            for each in self._loader.asset_consumers():
+                if each.dag_id not in self.dags and is_on_assets(each):
+                    with suppress(BrokenDag):  # No scheduler would run it either, and it is not this test's DAG.
+                        self._write(each)
 
     def need(self, dag_id: str) -> None:
         """A task is about to ask for this DAG. If there is none, Airflow says so itself."""
@@ -46,17 +47,16 @@ class Catalog:
             for each in (run, *self.started_by.pop(run, [])):
                 self.database.own.execute("DELETE FROM dag_run WHERE id = ?", [each])
 
-    def _write(self, dags: Iterable[Any]) -> None:
+    def _write(self, dag: Any) -> None:
         from airflow.utils.session import create_session
 
-        for dag in dags:
-            self.dags[dag.dag_id] = dag
-            with create_session() as session:
-                (_write_on_3 if is_airflow_3() else _write_on_2)(dag, session)
-            self.database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
-            if is_airflow_3() and is_on_assets(dag):  # It takes only events that came after it, in real time.
-                for table in ("dag_schedule_asset_reference", "dag_schedule_asset_alias_reference"):
-                    self.database.own.execute(f"UPDATE {table} SET created_at = '1970-01-01 00:00:00.000000'")
+        with create_session() as session:
+            (_write_on_3 if is_airflow_3() else _write_on_2)(dag, session)
+        self.dags[dag.dag_id] = dag
+        self.database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
+        if is_airflow_3() and is_on_assets(dag):  # It takes only events that came after it, in real time.
+            for table in ("dag_schedule_asset_reference", "dag_schedule_asset_alias_reference"):
+                self.database.own.execute(f"UPDATE {table} SET created_at = '1970-01-01 00:00:00.000000'")
 
 
 def serializer() -> Any:

@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib.machinery
+import json
 import os
 import re
 import sys
@@ -136,9 +137,9 @@ class Harness:
         with self._given(dag if isinstance(dag, str) else dag.dag_id, options) as (tape, requests):
             self._binding.verify()
             with logs.captured():
-                from dagtest.engine import runner
+                from dagtest.engine.runner import Runner
 
-                return runner.run(self, dag, options, tape, requests, **how)
+                return Runner(self, options, tape, requests, **how).run(dag)
 
     @contextmanager
     def _given(self, dag_id: str | None, options: Options) -> Iterator[tuple[Tape, list[Request]]]:
@@ -192,11 +193,10 @@ class Harness:
                 raise DagtestError("\n\n".join(guard.violations))
 
     def _learn_secrets(self) -> None:
-        for name in os.environ:
-            if name.startswith(CONNECTION):
-                self.scrubber.learn_connection(os.environ[name])
-            elif name.startswith(VARIABLE):
-                self.scrubber.learn_setting(name.removeprefix(VARIABLE), os.environ[name])
+        self.scrubber.learn_environ(os.environ)
+        if self.database.filled:  # A test may have stored connections of its own.
+            for login, password, extra in self.database.own.execute("SELECT login, password, extra FROM connection"):
+                self.scrubber.learn_connection(json.dumps({"login": login, "password": password, "extra": extra}))
 
     def _recorded_dag_in(self, path: Path) -> str:
         folder = self.project.fixtures / "http"

@@ -47,6 +47,7 @@ class Readiness:
         retries = []
         for run, instances in candidates.items():
             if run.state == "running" and (waiting := [each for each in instances if _is_due(each)]):
+                waiting.sort(key=lambda each: (each.task_id, each.result.map_index))
                 retries += _decide_for(run, waiting, session)
         return retries
 

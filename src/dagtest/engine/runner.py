@@ -2,8 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from contextlib import ExitStack
-from datetime import UTC, datetime
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from dagtest.engine import entry
@@ -14,7 +13,7 @@ from dagtest.engine.scheduler import Scheduler
 from dagtest.engine.script import Script, split_by_dag
 from dagtest.engine.timetable import FIXED_DAY, as_moment, slot_for
 from dagtest.engine.workers import Workers
-from dagtest.errors import DagtestError, Unsound
+from dagtest.errors import DagtestError, RunFailed, Unsound
 from dagtest.recording.library import Tape
 from dagtest.results import Request, Run
 from dagtest.sandbox.clock import Clock
@@ -27,63 +26,67 @@ if TYPE_CHECKING:
     from dagtest.engine.harness import Harness
 
 
-def run(
-    harness: "Harness",
-    dag: Any,
-    options: Options,
-    tape: Tape,
-    parse_requests: list[Request],
-    *,
-    only: str | None = None,
-    plain: Mapping[str, Any] | None = None,
-) -> tuple[Run, Any]:
-    """Gives the result and Airflow's DagRun. `plain` holds the arguments of a test's own call of `dag.test()`."""
-    project, database, catalog = harness.project, harness.database, harness.catalog
-    now = None if options.now is None else as_moment(options.now, "now")
-    from_file = isinstance(dag, str)
-    dag = harness.loader.find(dag) if from_file else dag
-    # A scheduler parses the file before the run, and a worker during it. Neither does so on the day of the test.
-    parse_again = from_file and not tape.live
-    if parse_again:
-        dag = harness.loader.as_of(dag, as_moment(options.logical_date or now or FIXED_DAY, "logical_date"))
-    scripts = _scripts(harness, dag, options, only)
-    slot = slot_for(dag, options.logical_date, manual=options.manual, now=now)
-    start = now or tape.recorded_at or slot.run_after
-    hub = Hub(Clock(None if tape.live else datetime.fromtimestamp(start.timestamp(), UTC)))
-    workers = Workers(hub, harness.modules, harness.lookups, catalog, echo=plain is not None)
-    catalog.add(dag)
-    if parse_again:
-        catalog.dags[dag.dag_id] = harness.loader.as_of(dag, start)
-    scheduler = Scheduler(database, catalog, workers, scripts, fixture_pools(project), tape.also)
+@dataclass
+class Runner:
+    harness: "Harness"
+    options: Options
+    tape: Tape
+    requests: list[Request]
+    """Those made outside any task, such as at parse time."""
+    only: str | None = None
+    plain: Mapping[str, Any] | None = None
+    """The arguments of a test's own call of `dag.test()`."""
+    _workers: Workers | None = None
 
-    settle_collector()
+    def run(self, dag: Any) -> tuple[Run, Any]:
+        """Gives the result and Airflow's DagRun. Timetables and XCom backends are DAG code too, so all is guarded."""
+        harness, scrub = self.harness, self.harness.scrubber.text
+        hosts = harness.project.allow_hosts
+        try:
+            with Traffic(self.tape, scrubber=harness.scrubber, allow_hosts=hosts, caller=self._caller) as traffic:
+                result, dag_run = self._play(dag)
+        except DagtestError as error:
+            # What the guard has stopped is the likelier cause of a run that cannot move.
+            kind = Unsound if traffic.violations else type(error)
+            raise kind("\n\n".join([*traffic.violations, scrub(str(error))])) from None
+        result.requests[:0], result.unused_replies = self.requests, self.tape.unused()
+        harness.runs.append(result)
+        if traffic.violations:
+            raise Unsound("\n\n".join([*traffic.violations, *filter(None, [result.unused_note])]))
+        if self._workers and self._workers.callback_errors:
+            raise RunFailed(scrub(str(self._workers.callback_errors[0])))
+        return result, dag_run
 
-    def caller() -> Caller:
-        if job := workers.job:
-            return Caller(job.name, job.instance.task_id if job.instance else None, job.requests)
-        return Caller(f"DAG {dag.dag_id!r}", None, parse_requests)
-
-    traffic = Traffic(tape, scrubber=harness.scrubber, allow_hosts=project.allow_hosts, caller=caller)
-    try:
-        with ExitStack() as stack:
-            for scope in (traffic, hub.clock.running(), Waits(hub).diverted(), workers.ready(scheduler.airflow)):
-                stack.enter_context(scope)
+    def _play(self, dag: Any) -> tuple[Run, Any]:
+        harness, options, catalog = self.harness, self.options, self.harness.catalog
+        now = None if options.now is None else as_moment(options.now, "now")
+        # A scheduler parses the file before the run, and a worker during it. Neither does so on the day of the test.
+        parse_again = isinstance(dag, str) and not self.tape.live
+        dag = harness.loader.find(dag) if isinstance(dag, str) else dag
+        if parse_again:
+            dag = harness.loader.as_of(dag, as_moment(options.logical_date or now or FIXED_DAY, "logical_date"))
+        scripts = _scripts(harness, dag, options, self.only)
+        slot = slot_for(dag, options.logical_date, manual=options.manual, now=now)
+        start = now or self.tape.recorded_at or slot.run_after
+        catalog.add(dag)
+        if parse_again:
+            catalog.dags[dag.dag_id] = harness.loader.as_of(dag, start)
+        hub = Hub(Clock(None if self.tape.live else start))
+        self._workers = workers = Workers(hub, harness.modules, harness.lookups, catalog, echo=self.plain is not None)
+        scheduler = Scheduler(catalog, workers, scripts, fixture_pools(harness.project), self.tape.also)
+        settle_collector()
+        with hub.clock.running(), Waits(hub).diverted(), workers.ready(scheduler.airflow):
             # Two runs that trigger one DAG must not do so in the same microsecond, which would be its date.
             hub.clock.advance_to(len(harness.runs) * 1e-5)
-            arguments = {"run_conf": _as_json(options.conf), **(plain or {})}
+            arguments = {"run_conf": _as_json(options.conf), **(self.plain or {})}
             dag_run = entry.run_dag_test(dag, slot, hub.clock.now(), scripts[""], scheduler, catalog, arguments)
-    except DagtestError as error:
-        # What a guard has stopped is the likelier cause of a run that cannot move.
-        kind = Unsound if traffic.violations else type(error)
-        raise kind("\n\n".join([*traffic.violations, harness.scrubber.text(str(error))])) from None
-    result = results_of([*scheduler.board.runs.values()], project, harness.scrubber.text, workers.airflow.read_xcoms)
-    result.requests[:0], result.unused_replies = parse_requests, tape.unused()
-    harness.runs.append(result)
-    if traffic.violations:
-        raise Unsound("\n\n".join([*traffic.violations, *filter(None, [result.unused_note])]))
-    for failure in workers.callback_errors:
-        raise type(failure)(harness.scrubber.text(str(failure)))
-    return result, dag_run
+        runs = [*scheduler.board.runs.values()]
+        return results_of(runs, harness.project, harness.scrubber.text, workers.airflow.read_xcoms), dag_run
+
+    def _caller(self) -> Caller:
+        if job := self._workers and self._workers.job:
+            return Caller(job.name, job.instance.task_id if job.instance else None, job.requests)
+        return Caller("code outside the DAG's tasks", None, self.requests)
 
 
 def _scripts(harness: "Harness", dag: Any, options: Options, only: str | None) -> dict[str, Script]:

@@ -22,7 +22,7 @@ from dagtest.engine.workers import Workers
 from dagtest.errors import Unsound
 from dagtest.results import Span
 from dagtest.sandbox.clock import TICK
-from dagtest.sandbox.database import MemoryDatabase, read_time, stored_time
+from dagtest.sandbox.database import read_time, stored_time
 
 
 class Scheduler:
@@ -30,13 +30,13 @@ class Scheduler:
 
     def __init__(
         self,
-        database: MemoryDatabase,
         catalog: Catalog,
         workers: Workers,
         scripts: Mapping[str, Script],
         pools: Mapping[str, int],
         on_triggered: Callable[[str], None],
     ) -> None:
+        database = catalog.database
         self.airflow = new_scheduler_job()
         self.board = Board(database)
         self._database, self._catalog, self._workers, self._scripts = database, catalog, workers, scripts

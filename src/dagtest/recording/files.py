@@ -15,6 +15,7 @@ import yaml
 
 from dagtest.errors import DagtestError, did_you_mean
 from dagtest.recording.exchange import Exchange, Headers, Reply, Sent, as_text, charset, header, without
+from dagtest.scalars import Bare, looks_typed, typed
 
 VERSION = 1
 MAX_MEGABYTES = 50
@@ -28,18 +29,12 @@ _LAYOUTS: dict[str, dict[str, Any]] = {
     "indent2": {"indent": 2},
     "indent4": {"indent": 4},
 }
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?\Z")
-_CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 
 
 @dataclass
 class Recording:
     exchanges: list[Exchange]
     recorded_at: datetime | None = None
-
-
-class _Plain(str):
-    """A scalar without quotes. Only under `json` can it be anything but text."""
 
 
 class _Fields(dict[str, Any]):
@@ -75,7 +70,7 @@ def _parse(source: bytes) -> Any:
     stack: list[tuple[list[Any], int]] = [(documents, 1)]
     for event in yaml.parse(source, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
         if isinstance(event, yaml.ScalarEvent):
-            stack[-1][0].append(_Plain(event.value) if event.implicit[0] else event.value)
+            stack[-1][0].append(Bare(event.value) if event.implicit[0] else event.value)
         elif isinstance(event, yaml.CollectionStartEvent | yaml.AliasEvent):
             stack.append(([], line := event.start_mark.line + 1 if event.start_mark else 0))
             if isinstance(event, yaml.AliasEvent):
@@ -178,23 +173,12 @@ def _body(fields: _Fields, headers: Headers) -> bytes | None:
         if "json" in fields:
             pattern = rf"({'|'.join(_LAYOUTS)})( unicode)?( newline)?"
             layout = _scalar(fields, "layout", "spaced", pattern, f"one of {', '.join(_LAYOUTS)}")
-            return _dump_json(_typed(fields["json"]), layout).encode(charset(headers))
+            return _dump_json(typed(fields["json"]), layout).encode(charset(headers))
         if "text" in fields:
             return _scalar(fields, "text", "", expected="text (put it in quotes)").encode(charset(headers))
         return base64.b64decode("".join(_scalar(fields, "base64", "").split()), validate=True) if kinds else None
     except (ValueError, LookupError) as error:
         raise _Malformed(fields.line, f"`{kinds[0]}` cannot be turned into bytes: {error}.") from None
-
-
-def _typed(value: Any) -> Any:
-    """JSON's types, and no more of YAML's: NO, 0150, 12:30 and 2024-01-01 stay text."""
-    if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_typed(item) for item in value]
-    if isinstance(value, _Plain):
-        return json.loads(value) if _NUMBER.match(value) else _CONSTANTS.get(value.lower(), str(value))
-    return value
 
 
 def _dump_json(value: Any, layout: str) -> str:
@@ -207,8 +191,7 @@ class _Dumper(getattr(yaml, "CSafeDumper", yaml.SafeDumper)):  # type: ignore[mi
         return True
 
     def represent_text(self, text: str) -> yaml.Node:
-        looks_typed = _NUMBER.match(text) or text.lower() in _CONSTANTS
-        style = '"' if looks_typed or re.search("[\x85\u2028\u2029]", text) else "|" if "\n" in text else None
+        style = '"' if looks_typed(text) or re.search("[\x85\u2028\u2029]", text) else "|" if "\n" in text else None
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dagtest.errors import DagtestError, did_you_mean
+from dagtest.imports import Stamp, stamp
 from dagtest.recording import files
 from dagtest.recording.exchange import Exchange
 from dagtest.recording.scrub import Scrubber, connection_fields
@@ -36,7 +37,7 @@ class Library:
         self, fixtures: Path, record: Literal["no", "missing", "all"] = "no", announce: Callable[[str], None] = print
     ) -> None:
         self._fixtures, self._record, self.announce = fixtures, record, announce
-        self._parsed: dict[Path, tuple[tuple[int, ...], files.Recording]] = {}
+        self._parsed: dict[Path, tuple[Stamp, files.Recording]] = {}
         self._takes: dict[Path, _Take] = {}
         self._left_alone: set[Path] = set()
         # A process that a worker starts inherits the variable, but is a session of its own.
@@ -155,12 +156,10 @@ class Library:
         return path.relative_to(Path.cwd() if path.is_relative_to(Path.cwd()) else self._fixtures.parent).as_posix()
 
     def _read(self, path: Path) -> files.Recording | None:
-        if not path.exists():
+        if (now := stamp(path)) is None:
             return None
-        stat = path.stat()
-        stamp = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        if path not in self._parsed or self._parsed[path][0] != stamp:
-            self._parsed[path] = stamp, files.read(path, self._shown(path))
+        if path not in self._parsed or self._parsed[path][0] != now:
+            self._parsed[path] = now, files.read(path, self._shown(path))
         return self._parsed[path][1]
 
     def _default_of(self, dag_id: str) -> list[Exchange]:

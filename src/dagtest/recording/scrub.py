@@ -43,12 +43,15 @@ class Scrubber:
     @classmethod
     def from_environ(cls, env: Mapping[str, str]) -> "Scrubber":
         scrubber = cls()
+        scrubber.learn_environ(env)
+        return scrubber
+
+    def learn_environ(self, env: Mapping[str, str]) -> None:
         for name in env:
             if name.startswith("AIRFLOW_CONN_"):
-                scrubber.learn_connection(env[name])
+                self.learn_connection(env[name])
             elif name.startswith("AIRFLOW_VAR_"):
-                scrubber.learn_setting(name.removeprefix("AIRFLOW_VAR_"), env[name])
-        return scrubber
+                self.learn_setting(name.removeprefix("AIRFLOW_VAR_"), env[name])
 
     def learn(self, secret: str) -> None:
         """From now on, scrub this value wherever it shows up, unless it could well be ordinary data."""

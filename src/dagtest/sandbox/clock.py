@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from dagtest.errors import DagtestError
+from dagtest.sandbox.environment import set_environ
 
 real_sleep, real_monotonic = time.sleep, time.monotonic
 
@@ -86,7 +87,8 @@ class Clock:
     def __init__(self, start: datetime | None) -> None:
         self.real = start is None
         self._origin = start.timestamp() if start else time.time()
-        self._monotonic_origin = real_monotonic()
+        # Always the same, since a sensor's backoff is worked out from a hash of it.
+        self._monotonic_origin = real_monotonic() if self.real else 2.0**30
         self._seconds = 0.0
         self._traveller: Any = None
 
@@ -128,8 +130,5 @@ class Clock:
 
 
 def _set_zone(zone: str | None) -> None:
-    if zone is None:
-        del os.environ["TZ"]
-    else:
-        os.environ["TZ"] = zone
+    set_environ({"TZ": zone})
     time.tzset()

@@ -9,26 +9,10 @@ from typing import Any
 
 import yaml
 
+from dagtest.scalars import Bare
+
 MAX_CHARACTERS = 5_000_000
 MAX_VALUES = 200_000
-
-_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
-_JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]{1,2})?")
-
-
-class Bare(str):
-    """A value written without quotes. It is text, unless it is part of a nested value."""
-
-
-def typed(value: Any) -> Any:
-    """`value`, with JSON's types for whatever was written as JSON writes a number, a boolean or null."""
-    if isinstance(value, dict):
-        return {key: typed(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [typed(item) for item in value]
-    if isinstance(value, Bare):
-        return json.loads(value) if _JSON_NUMBER.fullmatch(value) else _WORDS.get(value.lower(), str(value))
-    return value
 
 
 def read(path: Path) -> Any:

@@ -18,6 +18,7 @@ from dagtest.recording.tape import Tape
 from dagtest.recording.tidy import clean_request
 from dagtest.results import Request
 from dagtest.sandbox import children, guard
+from dagtest.sandbox.environment import set_environ
 from dagtest.sandbox.hosts import AllowedHosts, show
 
 _PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
@@ -75,13 +76,13 @@ class Traffic:
         self._known_threads = others
         self._proxies = {name: os.environ.get(name) for name in _PROXY_VARIABLES}
         if not self.tape.live:
-            _set_environ(dict.fromkeys(_PROXY_VARIABLES) | {"no_proxy": "*"})
+            set_environ(dict.fromkeys(_PROXY_VARIABLES) | {"no_proxy": "*"})
         _entered.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
         _entered.remove(self)
-        _set_environ(self._proxies)
+        set_environ(self._proxies)
         for thread in set(threading.enumerate()) - self._known_threads:
             _dag_threads[thread] = self
         if file := self._from_forks:
@@ -98,9 +99,6 @@ class Traffic:
     def new_warden(self) -> children.Warden:
         report = functools.partial(self.refuse, self.caller().name, through="a child process")
         return children.Warden(self.allowed, report, lambda: self not in _entered)
-
-    def connection_used(self, conn_id: str, value: str) -> None:
-        self.scrubber.learn_connection(value)
 
     def check_lookup(self, host: str, port: int | None) -> None:
         # asyncio looks names up on other threads, so while recording there is no telling which are for HTTP.
@@ -174,11 +172,3 @@ class _Call:
     def record(self, request: Sent, reply: Reply) -> None:
         self._listed.status = None if reply.error else reply.status
         self._tape.record(request, reply)
-
-
-def _set_environ(values: dict[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

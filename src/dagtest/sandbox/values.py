@@ -12,11 +12,12 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dagtest.errors import DagtestError, did_you_mean
+from dagtest.imports import Stamp, stamp
 from dagtest.project import Project
-from dagtest.sandbox.formats import Bare, read, typed
+from dagtest.sandbox.environment import CONNECTION, VARIABLE
+from dagtest.sandbox.formats import read
+from dagtest.scalars import Bare, typed
 
-VARIABLE = "AIRFLOW_VAR_"
-CONNECTION = "AIRFLOW_CONN_"
 ASTRO_FILE = "airflow_settings.yaml"
 MAX_BYTES = 128 * 1024 - 2  # With a longer environment variable, Linux starts no child process.
 
@@ -114,18 +115,13 @@ def _layers(project: Project) -> list[_Values]:
     """The files' values, weakest first. The root's .env is left alone: it is where real secrets are kept."""
     in_fixtures = [project.fixtures / name for name in (*_FILES, ".env", ASTRO_FILE)]
     return [
-        _read_files(tuple((path, project.relative(path), _stamp(path)) for path in paths if path.is_file()))
+        _read_files(tuple((path, project.relative(path), stamp(path)) for path in paths if path.is_file()))
         for paths in ([project.root / ASTRO_FILE], in_fixtures)
     ]
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
-    stat = path.stat()
-    return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
-
-
 @lru_cache(maxsize=8)
-def _read_files(files: tuple[tuple[Path, str, tuple[int, ...]], ...]) -> _Values:
+def _read_files(files: tuple[tuple[Path, str, Stamp], ...]) -> _Values:
     values = _Values()
     for path, shown, _ in files:
         with values.reading(shown):

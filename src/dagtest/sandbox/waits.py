@@ -21,7 +21,7 @@ from dagtest.sandbox.shell import ShellSleeps
 FREE_SECONDS = 1.0
 """Real work that ends sooner than this takes no virtual time, which keeps runs repeatable."""
 
-_DEBUGGERS = ("bdb", "pdb", "_pydevd_bundle.pydevd_comm", "pydevd", "debugpy")
+_DEBUGGERS = ("bdb", "pdb", "IPython", "pudb", "pydevd", "_pydevd", "debugpy")
 _POLL_REAL_PROCESSES = ("subprocess", "multiprocessing", "psutil")
 _IDLE_IN = ("threading", "queue", "selectors", "concurrent.futures.thread", __name__)
 
