@@ -147,6 +147,16 @@ def test_the_debugger_stops_in_a_task_and_quitting_ends_the_run(repo):
     assert (quitted.stdout.count("(Pdb)"), "second ran" in quitted.stdout) == (1, False)
 
 
+@pytest.mark.any_airflow
+def test_a_breakpoint_under_pytest_leaves_the_log_whole(repo):
+    repo.write("dags/script.py", SCRIPT.format("breakpoint()\n            print('went on')"))
+    repo.write("test_it.py", "def test_it(run_dag):\n    assert 'went on' in run_dag('script')['first'].log")
+
+    done = repo.pytest(input="p secret\nc\n")
+
+    assert (done.returncode, "(Pdb) 'a local'" in done.stdout) == (0, True), done.stdout
+
+
 def test_ctrl_c_stops_at_once(repo):
     repo.write(
         "dags/script.py", SCRIPT.format("import os, threading; os.write(1, b'working\\n'); threading.Event().wait()")

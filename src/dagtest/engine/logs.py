@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
-from typing import Any, TextIO
+from typing import Any, ClassVar, TextIO
 from unittest.mock import patch
 
 from dagtest.engine.tracebacks import own_traceback
@@ -83,6 +83,14 @@ class _Handler(logging.Handler):
 class Printed:
     """A fiber's scope in which `print` goes to the task's log, as on a worker."""
 
+    _in_use: ClassVar[tuple[Any, Any] | None] = None
+
+    @classmethod
+    def take_back(cls) -> None:
+        """pytest puts its own streams in place when its debugger lets go."""
+        if cls._in_use:
+            sys.stdout, sys.stderr = cls._in_use
+
     def __init__(self, log: list[str], *, echo: bool) -> None:
         self._log, self._echo = log, echo
         self._stack = ExitStack()
@@ -90,11 +98,12 @@ class Printed:
 
     def __enter__(self) -> None:
         out, err = self._own or (_Stream(stream, self._log, self._echo) for stream in (sys.stdout, sys.stderr))
+        Printed._in_use = out, err
         self._stack.enter_context(redirect_stdout(out))
         self._stack.enter_context(redirect_stderr(err))
 
     def __exit__(self, *_: object) -> None:
-        self._own = sys.stdout, sys.stderr
+        self._own, Printed._in_use = (sys.stdout, sys.stderr), None
         self._stack.close()
 
 

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import pytest
 
+from dagtest.engine import logs
 from dagtest.engine.harness import Harness
 from dagtest.engine.lookups import advice_for
 from dagtest.engine.options import Options
@@ -67,6 +68,9 @@ class Fixtures:
         else:
             self._harness.library.discard()
         return report
+
+    def pytest_leave_pdb(self) -> None:
+        logs.Printed.take_back()
 
     def pytest_unconfigure(self) -> None:
         gc.freeze()  # Or pytest and Python would each look through all of Airflow on their way out.
