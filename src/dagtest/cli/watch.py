@@ -13,7 +13,8 @@ from dagtest.project import Project
 _EXAMPLES = """examples:
   dagtest watch
   dagtest watch tests/runs -x -k spells"""
-_NOISE = [".*", "*~", "#*#", "*.pyc", "*.log", "*___jb_*", "__pycache__", "*.egg-info", "node_modules", "site-packages"]
+_EDITORS_FILES = [".*", "*~", "#*#", "*___jb_*"]
+_NOISE = [*_EDITORS_FILES, "*.log", "__pycache__", "pytest-cache-files-*", "*.egg-info", "node_modules", "*-packages"]
 _SETTINGS = {"pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg"}
 _READ_AT_START = {*_SETTINGS, "airflow_local_settings.py", ".env", ".airflowignore"}
 
@@ -121,8 +122,10 @@ def _changes(project: Project) -> Iterator[set[Path]]:
     for batch in watchfiles.watch(
         *folders, watch_filter=None, step=20, rust_timeout=100, yield_on_timeout=True, ignore_permission_denied=True
     ):
-        # Editors save through a short-lived file beside the real one.
-        added = {name for change, name in batch if change == watchfiles.Change.added}
-        yield {
-            Path(name) for change, name in batch if matters(change, name) and (name not in added or Path(name).exists())
-        }
+        changed = {Path(name) for change, name in batch if matters(change, name)}
+        for added in changed & {Path(name) for change, name in batch if change == watchfiles.Change.added}:
+            if added.is_dir():  # Its first files can come before it is watched.
+                changed |= set(added.rglob("*.py"))
+            elif not added.exists():  # Editors save through a short-lived file beside the real one.
+                changed.remove(added)
+        yield changed
