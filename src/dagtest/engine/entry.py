@@ -105,7 +105,7 @@ def _create(dag: Any, slot: Slot, now: datetime, conf: Any, session: Any, catalo
     try:
         dag_run = dag.create_dagrun(**options, conf=conf, state="running", start_date=now, session=session)
     except Exception as error:
-        if is_a(error, "ParamValidationError"):
+        if is_a(error, "ParamValidationError") or str(error).startswith("Invalid input for param"):
             raise DagtestError(f"The conf does not fit the params of DAG {dag.dag_id!r}. {error}") from None
         raise
     if slot.kind == "asset":

@@ -1,6 +1,7 @@
 """Takes what DAG code logs and prints, and drops what Airflow says about itself."""
 
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, MutableMapping
@@ -11,15 +12,23 @@ from unittest.mock import patch
 from dagtest.engine.tracebacks import own_traceback
 from dagtest.sandbox.waits import in_debugger
 
+_MACHINERY = r"(airflow|dagtest|sqlalchemy|fastapi|starlette|cadwyn\w*|pydantic)\."
+_CHATTY = re.compile(r"^(vcr|alembic)\.|secrets_masker")
+
 Destination = Callable[[bool], list[str] | None]
 """Gives the log of the task whose own code is running, if any. With True, also while Airflow works for that task."""
 
 
 @contextmanager
-def captured(destination: Destination = lambda _: None, *, echo: bool = False) -> Iterator[None]:
+def captured(destination: _MACHINERY = r"(airflow|dagtest|sqlalchemy|fastapi|starlette|cadwyn\w*|pydantic)\."
+_CHATTY = re.compile(r"^(vcr|alembic)\.|secrets_masker")
+
+Destination = lambda _: None, *, echo: bool = False) -> Iterator[None]:
     """With `echo`, DAG code's records also reach the handlers that were there, such as pytest's caplog."""
     handler = _Handler(destination, echo)
     with ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=_MACHINERY)  # A warning about DAG code is put down to that code.
         stack.enter_context(patch.object(logging.root, "handlers", [handler]))
         stack.enter_context(patch.multiple(logging.getLogger("airflow.task"), handlers=[], propagate=True))
         if structlog := sys.modules.get("structlog"):
@@ -40,8 +49,7 @@ def quiet_airflow() -> Iterator[None]:
             import airflow.models.dagrun  # noqa: F401
     finally:
         logging.disable(logging.NOTSET)
-    with warnings.catch_warnings(), captured():
-        warnings.filterwarnings("ignore", module=r"airflow\.")
+    with captured():
         yield
 
 
@@ -62,7 +70,7 @@ class _Handler(logging.Handler):
         except (TypeError, ValueError):  # As in logging itself, a bad format fails no task.
             message = f"{record.msg} {record.args}"
         # "::" starts the marks at which Airflow's web pages fold a log.
-        if not message.startswith("::") and not record.name.startswith("vcr."):
+        if not message.startswith("::") and not _CHATTY.search(record.name):
             if record.exc_info and record.exc_info[1]:
                 message += f"\n{own_traceback(record.exc_info[1])}"
             log.append(f"{record.levelname + ' ' if record.levelno > logging.INFO else ''}{message}\n")
