@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from dagtest.errors import DagtestError
-from dagtest.project import Project
+from dagtest.project import CONFIG_FILES, Project
 
 _EXAMPLES = """examples:
   dagtest watch
   dagtest watch tests/runs -x -k spells"""
 _EDITORS_FILES = [".*", "*~", "#*#", "*___jb_*"]
 _NOISE = [*_EDITORS_FILES, "*.log", "__pycache__", "pytest-cache-files-*", "*.egg-info", "node_modules", "*-packages"]
-_SETTINGS = {"pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini", "pyproject.toml", "tox.ini", "setup.cfg"}
-_READ_AT_START = {*_SETTINGS, "airflow_local_settings.py", ".env", ".airflowignore"}
+
+_READ_AT_START = {*CONFIG_FILES, "airflow_local_settings.py", ".env", ".airflowignore"}
 
 
 def add_to(commands: "argparse._SubParsersAction[Any]") -> None:

@@ -20,10 +20,7 @@ Destination = Callable[[bool], list[str] | None]
 
 
 @contextmanager
-def captured(destination: _MACHINERY = r"(airflow|dagtest|sqlalchemy|fastapi|starlette|cadwyn\w*|pydantic)\."
-_CHATTY = re.compile(r"^(vcr|alembic)\.|secrets_masker")
-
-Destination = lambda _: None, *, echo: bool = False) -> Iterator[None]:
+def captured(destination: Destination = lambda _: None, *, echo: bool = False) -> Iterator[None]:
     """With `echo`, DAG code's records also reach the handlers that were there, such as pytest's caplog."""
     handler = _Handler(destination, echo)
     with ExitStack() as stack:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
@@ -24,6 +25,8 @@ FREE_SECONDS = 1.0
 _DEBUGGERS = ("bdb", "pdb", "IPython", "pudb", "pydevd", "_pydevd", "debugpy")
 _POLL_REAL_PROCESSES = ("subprocess", "multiprocessing", "psutil")
 _IDLE_IN = ("threading", "queue", "selectors", "concurrent.futures.thread", __name__)
+
+_BLOCKING = ("wait", "acquire", "join", "_wait_for_tstate_lock", "get", "select", "_worker", "_sleep_in_thread")
 
 
 def in_debugger(frame: FrameType | None) -> bool:
@@ -205,7 +208,11 @@ class _VirtualSelector(selectors.DefaultSelector):
 
 
 def _is_idle(frame: FrameType | None) -> bool:
-    return frame is None or _module(frame) in _IDLE_IN
+    if frame is None or _module(frame) not in _IDLE_IN:
+        return frame is None
+    # A thread that is starting, or is starting another, has more to do at this moment.
+    starting = threading.Thread.start.__code__ in (each.f_code for each, _ in traceback.walk_stack(frame))
+    return not starting and frame.f_code.co_name in _BLOCKING
 
 
 def _is_importing(frame: FrameType | None) -> bool:
