@@ -43,6 +43,7 @@ class Server:
     def using(self, scheduler_bag: Any, answer: Callable[..., Any]) -> Iterator[None]:
         from airflow.api_fastapi.common.dagbag import create_dag_bag
 
+        self._routes.find("PATCH", "/task-instances/")  # Every run needs these, so they are imported with the rest.
         bag = scheduler_bag if hasattr(scheduler_bag, "get_dag_for_run") else create_dag_bag()
         with patch.object(self._state, "dag_bag", bag), patch.object(self, "_answer", answer):
             yield

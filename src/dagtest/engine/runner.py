@@ -74,8 +74,8 @@ class Runner:
         hub = Hub(Clock(None if self.tape.live else start))
         self._workers = workers = Workers(hub, harness.modules, harness.lookups, catalog, echo=self.plain is not None)
         scheduler = Scheduler(catalog, workers, scripts, fixture_pools(harness.project), self.tape.also)
-        settle_collector()
         with hub.clock.running(), Waits(hub).diverted(), workers.ready(scheduler.airflow):
+            settle_collector()
             # Two runs that trigger one DAG must not do so in the same microsecond, which would be its date.
             hub.clock.advance_to(len(harness.runs) * 1e-5)
             arguments = {"run_conf": _as_json(options.conf), **(self.plain or {})}
