@@ -3,7 +3,7 @@
 import pytest
 from building import BaseOperator, EmptyOperator, boom, done, new_dag, task
 
-from dagtest import DagtestError
+from dagtest import DagtestError, RunFailed
 
 
 class Cloud(BaseOperator):
@@ -90,6 +90,11 @@ def test_run_task_runs_nothing_else_whatever_the_trigger_rule(run_task):
         boom("before", on_success_callback=calls.append)() >> done(trigger_rule="one_failed")() >> boom("after")()
 
     assert (run_task(dag, "done", stubs={"before": 1}).state, calls) == ("success", [])
+
+
+def test_a_failure_under_run_task_shows_only_that_task(run_task):
+    with pytest.raises(RunFailed, match="in 'show'.\\n\\n  show  failed\\n\\n"):
+        run_task(pipeline(), "show", stubs={"total": 9}, fail={"show": OSError})
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def results_of(runs: list[LiveRun], project: Project, scrub: Callable[[str], str
 def _run(run: LiveRun, dag_run: Any, project: Project, scrub: Callable[[str], str]) -> Run:
     dag_shape, tasks = shape(run.dag, project), {}
     for task_id, task in dag_shape.tasks.items():
-        if places := run.instances.get(task_id):
+        if (places := run.instances.get(task_id)) and not run.script.is_stand_in(task_id):
             in_order = sorted(places.values(), key=lambda each: (each.result.map_index, each.row))
             each = [_task(instance, project, scrub) for instance in in_order]
             tasks[task_id] = each[0] if each[0].map_index < 0 and len(each) == 1 else _summed_up(each)
@@ -50,7 +50,7 @@ def _run(run: LiveRun, dag_run: Any, project: Project, scrub: Callable[[str], st
         elapsed=run.ended - run.started,
         shape=dag_shape,
         tasks=tasks,
-        order=list(run.order),
+        order=[task_id for task_id in run.order if task_id in tasks],
         requests=run.requests,
         callbacks=run.callbacks,
         reason=run.reason,

@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 from dagtest.engine import entry
 from dagtest.engine.binding import settle_collector
@@ -74,7 +75,8 @@ class Runner:
         hub = Hub(Clock(None if self.tape.live else start))
         self._workers = workers = Workers(hub, harness.modules, harness.lookups, catalog, echo=self.plain is not None)
         scheduler = Scheduler(catalog, workers, scripts, fixture_pools(harness.project), self.tape.also)
-        with hub.clock.running(), Waits(hub).diverted(), workers.ready(scheduler.airflow):
+        parse_time = patch.object(harness.modules, "moment", start if parse_again else None)
+        with parse_time, hub.clock.running(), Waits(hub).diverted(), workers.ready(scheduler.airflow):
             settle_collector()
             # Two runs that trigger one DAG must not do so in the same microsecond, which would be its date.
             hub.clock.advance_to(len(harness.runs) * 1e-5)
