@@ -93,7 +93,7 @@ def test_run_task_runs_nothing_else_whatever_the_trigger_rule(run_task):
 
 
 def test_a_failure_under_run_task_shows_only_that_task(run_task):
-    with pytest.raises(RunFailed, match="in 'show'.\\n\\n  show  failed\\n\\n"):
+    with pytest.raises(RunFailed, match=r"in 'show'\.\n\n  show  failed\n\n"):
         run_task(pipeline(), "show", stubs={"total": 9}, fail={"show": OSError})
 
 
