@@ -1,6 +1,7 @@
 """Finding and parsing DAG files, and the modules that tests share with runs."""
 
 import importlib
+import sys
 import zipfile
 
 import pytest
@@ -36,6 +37,28 @@ def test_parse_time_values_are_this_tests(sized, monkeypatch):
     assert len(sized.harness.load_dag("sized").tasks) == 2
     monkeypatch.setenv("AIRFLOW_VAR_ZONE", "west")
     assert sized.run("sized")["t0"].output == ["real", "west"]
+
+
+def test_a_module_first_parsed_with_a_tests_values_does_not_keep_them(sized):
+    sized.run("sized", variables={"size": 3})
+    importlib.import_module("dags.sized")
+
+    sized.next_test()
+
+    from dags import sized as module
+
+    assert module.SIZE == 1
+
+
+def test_a_module_that_a_test_imports_afresh_is_the_one_that_runs(sized, mocker):
+    importlib.import_module("sized")
+    sized.next_test()
+    del sys.modules["sized"]
+    importlib.import_module("sized")
+    sized.next_test()
+    mocker.patch("sized.label", return_value="patched")
+
+    assert sized.run("sized")["label"].output == "patched"
 
 
 def test_a_module_is_put_back_after_a_test_that_parsed_it_again(sized):

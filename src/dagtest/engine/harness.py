@@ -88,8 +88,8 @@ class Harness:
                 yield
         finally:
             self.catalog = Catalog(self.loader, self.database)
-            self.modules.end_test()
             self._binding.reset_database()
+            self.modules.end_test()
 
     @property
     def files_used(self) -> set[Path]:

@@ -6,17 +6,17 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
-from dagtest.engine.lookups import Lookups, Seen
+from dagtest.engine.loaded import Loaded, deep_patch, is_from_a_test, patched_lookups
+from dagtest.engine.lookups import Lookups
+from dagtest.engine.tracebacks import INSTALLED
 from dagtest.engine.versions import moved
 from dagtest.errors import DagtestError
-from dagtest.imports import Stamp, closure, stamp
+from dagtest.imports import closure, stamp
 from dagtest.project import Project
 from dagtest.results import Request
 from dagtest.sandbox.clock import readers_noted
@@ -26,39 +26,6 @@ from dagtest.sandbox.isolation import SharedData
 Guard = Callable[[Path], AbstractContextManager[list[Request]]]
 
 _OUR_PACKAGE = Path(__file__).parents[1]
-
-
-@dataclass
-class Loaded:
-    """One execution of a file, and everything that its result depends on."""
-
-    module: ModuleType
-    path: Path
-    stamp: Stamp
-    mocked_lookups: list[Any]
-    env: dict[str, str | None] = field(default_factory=dict)
-    lookups: Seen = field(default_factory=dict)
-    requested: bool = False
-    reads_clock: bool = False
-    moment: datetime | None = None
-    imported: list["Loaded"] = field(default_factory=list)
-    dags: list[Any] = field(default_factory=list)
-    names: dict[str, Any] = field(default_factory=dict)
-    task_functions: dict[str, Any] = field(default_factory=dict)
-    """The function inside each `@task`, by name."""
-    classes: dict[type, dict[str, Any]] = field(default_factory=dict)
-
-    def patches(self) -> dict[str, Any]:
-        """The names that were bound anew since the file ran."""
-        return {name: value for name, value in vars(self.module).items() if self.names.get(name, value) is not value}
-
-    def replaced_functions(self) -> dict[int, Any]:
-        """By the original's id. An operator holds its function itself, so a patch of the name would pass it by."""
-        patches = self.patches()
-        replaced = {id(self.names[name]): value for name, value in patches.items() if callable(self.names[name])}
-        for name, function in self.task_functions.items():
-            replaced[id(function)] = patches.get(name, self.names[name].function)
-        return replaced
 
 
 class Modules:
@@ -71,7 +38,8 @@ class Modules:
         self.moment: datetime | None = None
         """The time that a file sees as it runs. None is the present."""
         self._running: list[Loaded] = []
-        self._before_test: dict[Path, Loaded | None] = {}
+        self._before_test: dict[Path, Loaded] = {}
+        self._at_test_start: set[Path] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> importlib.machinery.ModuleSpec | None:
         spec = importlib.machinery.PathFinder.find_spec(name, path, target)
@@ -79,7 +47,7 @@ class Modules:
             spec
             and type(spec.loader) is importlib.machinery.SourceFileLoader
             and spec.origin
-            and "-packages" not in spec.origin
+            and not INSTALLED.search(spec.origin)
             and self.holds(file := Path(spec.origin).resolve())
         ):
             spec.loader = _Loader(name, str(file), self)
@@ -109,37 +77,41 @@ class Modules:
     def is_stale(self, loaded: Loaded) -> bool:
         return (
             loaded.requested
-            or (loaded.reads_clock and loaded.moment != self.moment and not _deep_patch(loaded))
+            or (loaded.reads_clock and loaded.moment != self.moment and not deep_patch(loaded))
             or loaded.stamp != stamp(loaded.path)
             or any(self.loaded.get(each.path) is not each or each.stamp != stamp(each.path) for each in loaded.imported)
             or any(os.environ.get(name) != value for name, value in loaded.env.items())
             or any(self._lookups.value(lookup) != value for lookup, value in loaded.lookups.items())
-            or (bool(loaded.lookups or loaded.mocked_lookups) and loaded.mocked_lookups != _mocked_lookups())
+            or (bool(loaded.lookups or loaded.mocked_lookups) and loaded.mocked_lookups != patched_lookups())
         )
 
     def reads_clock(self, path: Path) -> bool:
         return path in self.loaded and any(each.reads_clock for each in self.used_by(self.loaded[path]))
 
     def begin_test(self) -> None:
-        self._before_test = {}
-
-    def forget_all(self) -> None:
-        self._forget(*self.loaded)
-
-    def _forget(self, *paths: Path) -> None:
-        gone = {id(self.loaded.pop(path).module) for path in paths}
-        for name in [name for name, module in sys.modules.items() if id(module) in gone]:
-            del sys.modules[name]
+        self._before_test, self._at_test_start = {}, set(self.loaded)
 
     def end_test(self) -> None:
-        """Put back what this test's values made us run again, and drop the mocks that an import caught."""
+        """No module keeps this test's values or mocks: one that ran again is put back, and a new one is dropped."""
         for path, before in self._before_test.items():
-            if before:
+            if self.loaded[path].module is before.module:
                 self.loaded[path] = before
                 vars(before.module).clear()
                 vars(before.module).update(before.names)
-            elif (loaded := self.loaded.get(path)) and any(map(_is_from_a_test, loaded.names.values())):
-                self._forget(path)
+        for loaded in [each for path, each in self.loaded.items() if path not in self._at_test_start]:
+            if self.is_stale(loaded) or any(map(is_from_a_test, loaded.names.values())):
+                self._forget(loaded)
+
+    def forget_all(self) -> None:
+        for loaded in list(self.loaded.values()):
+            self._forget(loaded)
+
+    def _forget(self, loaded: Loaded) -> None:
+        del self.loaded[loaded.path]
+        for name in [name for name, module in sys.modules.items() if module is loaded.module]:
+            del sys.modules[name]
+            package, _, child = name.rpartition(".")
+            getattr(sys.modules.get(package), "__dict__", {}).pop(child, None)
 
     def share(self, loaded: Loaded, data: SharedData) -> None:
         """Add a module's data, but not what a test has put there: the test will want to look at that."""
@@ -150,7 +122,7 @@ class Modules:
             )
 
     def execute(self, module: ModuleType, path: Path) -> None:
-        loaded = Loaded(module, path, stamp(path), _mocked_lookups(), moment=self.moment)
+        loaded = Loaded(module, path, stamp(path), patched_lookups(), moment=self.moment)
         source = path.read_bytes()
         code = compile(source, path, "exec", dont_inherit=True)  # Bytecode can outlive an edit made in its second.
         deployed = path.is_relative_to(self._project.dags) or path.is_relative_to(self._project.plugins)
@@ -186,7 +158,8 @@ class Modules:
         loaded.imported += [self.loaded[file] for file in imported if file in self.loaded and file != path]
         for outer in self._running:
             outer.imported.append(loaded)
-        self._before_test.setdefault(path, self.loaded.get(path))
+        if path in self.loaded:
+            self._before_test.setdefault(path, self.loaded[path])
         self.loaded[path] = loaded
         if self.on_load:
             self.on_load(loaded)
@@ -210,7 +183,7 @@ class Modules:
             raise
 
     def _run_again(self, loaded: Loaded) -> None:
-        if patched := _deep_patch(loaded):
+        if patched := deep_patch(loaded):
             raise DagtestError(
                 f"{self._project.relative(loaded.path)} must be parsed again, since a value that it reads at parse "
                 f"time has changed, and that would drop the patch of {patched}. Call load_dag with the same "
@@ -264,32 +237,3 @@ def _dags_noted(loaded: Loaded) -> Iterator[None]:
         loaded.dags = sorted((dag for dag, _ in found), key=lambda dag: dag.dag_id)
         context.current_autoregister_module_name = outer_name
         context.autoregistered_dags -= found
-
-
-def _active_patches() -> list[Any]:
-    return mock._patch._active_patches  # type: ignore[attr-defined]
-
-
-def _mocked_lookups() -> list[Any]:
-    owners = ("Variable", "BaseHook", "Connection")
-    return [each for each in _active_patches() if getattr(getattr(each, "target", None), "__name__", "") in owners]
-
-
-def _deep_patch(loaded: Loaded) -> str | None:
-    """A patch that sits on an object which running the file again would replace."""
-    for kind, attributes in loaded.classes.items():
-        for name, value in vars(kind).items():
-            if kind.__module__ == loaded.module.__name__ and attributes.get(name, value) is not value:
-                return f"{kind.__name__}.{name}"
-    made = [value for value in loaded.names.values() if not isinstance(value, ModuleType | type)]
-    made += [each for dag in loaded.dags for each in (dag, *dag.tasks)]
-    for each in _active_patches():
-        target = each.in_dict if hasattr(each, "in_dict") else each.target
-        if any(target is value for value in made) and target is not os.environ:
-            return f"{getattr(each, 'attribute', 'the items')} of {type(target).__name__}"
-    return None
-
-
-def _is_from_a_test(value: Any) -> bool:
-    made_in_a_test = callable(value) and str(getattr(value, "__qualname__", "")).startswith("test")
-    return isinstance(value, mock.NonCallableMock) or (made_in_a_test and "<locals>" in value.__qualname__)

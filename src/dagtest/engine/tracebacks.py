@@ -6,7 +6,8 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-_MACHINERY = re.compile(rf"-packages/airflow/|^<frozen|^{re.escape(str(Path(__file__).parents[1]))}/")
+INSTALLED = re.compile("/(site|dist)-packages/")
+_MACHINERY = re.compile(rf"{INSTALLED.pattern}airflow/|^<frozen|^{re.escape(str(Path(__file__).parents[1]))}/")
 
 
 def own_traceback(error: BaseException) -> str:
@@ -22,4 +23,4 @@ def own_traceback(error: BaseException) -> str:
 
 
 def _is_a_library(frame: traceback.FrameSummary) -> bool:
-    return "-packages/" in frame.filename or frame.filename.startswith(sysconfig.get_path("stdlib"))
+    return bool(INSTALLED.search(frame.filename)) or frame.filename.startswith(sysconfig.get_path("stdlib"))

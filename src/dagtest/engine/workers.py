@@ -12,8 +12,9 @@ from dagtest.engine import comms, emails, logs
 from dagtest.engine.board import Instance, LiveRun
 from dagtest.engine.catalog import Catalog
 from dagtest.engine.job import Job
+from dagtest.engine.loaded import Loaded
 from dagtest.engine.lookups import Lookups
-from dagtest.engine.modules import Loaded, Modules
+from dagtest.engine.modules import Modules
 from dagtest.engine.triggerer import run_trigger
 from dagtest.engine.versions import is_airflow_3
 from dagtest.errors import DagtestError, RunFailed
