@@ -62,7 +62,8 @@ FAULTY = {
     ),
     "starts_now": (dag('bash("")', '"now", start_date=datetime.now()'), "unstable", 1, "start_date"),
     "starts_this_year": (dag("pass", '"y", start_date=datetime(date.today().year, 1, 1)'), "unstable", 1, "start_date"),
-    "from_a_set": (dag('chain(*[bash("", name) for name in {"p", "q"}])', '"s"'), "unstable", 1, "order of its tasks"),
+    # Only the extra hash seeds reorder this pair, on Python 3.11 and 3.13 alike.
+    "from_a_set": (dag('chain(*[bash("", name) for name in {"a", "f"}])', '"s"'), "unstable", 1, "order of its tasks"),
     "dated_command": (dag('bash(f"load {date.today()}")', '"d"'), "unstable", None, "tasks.t.bash_command"),
     "random_id": (dag("pass", "os.urandom(4).hex()"), "unstable", None, "the ids of its DAGs"),
     "undefined": (template("echo {{ ds_nodsh }}"), "template", 2, "Did you mean 'ds_nodash'"),

@@ -185,7 +185,7 @@ class _VirtualSelector(selectors.DefaultSelector):
         self._over = over
         self._patience = 2 * FREE_SECONDS
         self._jobs: set[Any] = set()
-        run_in_executor = loop.run_in_executor
+        run_in_executor, shut_down = loop.run_in_executor, loop.shutdown_default_executor
 
         def run_and_note(*args: Any) -> Any:
             job = run_in_executor(*args)
@@ -194,6 +194,7 @@ class _VirtualSelector(selectors.DefaultSelector):
             return job
 
         loop.run_in_executor = run_and_note
+        loop.shutdown_default_executor = lambda *_: shut_down()  # Its timeout on real threads would pass at once.
 
     def select(self, timeout: float | None = None) -> Any:
         if self._over.is_set() or timeout == 0:
