@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
     for name in _COMMANDS:
         importlib.import_module(f"{__name__}.{name}").add_to(commands)
+        commands.choices[name].formatter_class = parser.formatter_class
     args = parser.parse_args(argv)
     return exit_code(lambda: args.handler(args))
 

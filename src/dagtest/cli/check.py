@@ -22,7 +22,6 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         help="find faults in DAG files, with no tests",
         description="Import every DAG file, and try its templates and references. No task runs. Exits 1 on a finding.",
         epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="show only these files and folders")
     parser.set_defaults(handler=_check)

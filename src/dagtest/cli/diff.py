@@ -15,7 +15,6 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         help="compare two reports",
         description="Compare the DAGs and runs in two reports made with --dagtest-report. Exits 1 if they differ.",
         epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("a", metavar="A", type=Path, help="the earlier runs.json, or its folder")
     parser.add_argument("b", metavar="B", type=Path, help="the later one")

@@ -15,7 +15,6 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         help="set up a DAG repository",
         description="Write the settings, fixtures, tests, noxfile and workflow that are missing. No file is changed.",
         epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--dags", metavar="DIR", type=Path, help="the dags folder (default: looked for)")
     parser.set_defaults(handler=_init)

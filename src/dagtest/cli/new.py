@@ -15,7 +15,6 @@ def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> N
         help="start a DAG, test first",
         description="Write a failing test, a skeleton DAG and an empty recording.",
         epilog="examples:\n  dagtest new exchange_rates",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("name", metavar="NAME", help="the DAG's id")
     parser.set_defaults(handler=_new)

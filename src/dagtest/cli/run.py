@@ -21,9 +21,7 @@ _EXAMPLES = """examples:
 
 def add_to(commands: "argparse._SubParsersAction[Any]") -> None:
     summary = "run a DAG offline, and show each task's state and log"
-    parser = commands.add_parser(
-        "run", help=summary, description=summary, epilog=_EXAMPLES, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = commands.add_parser("run", help=summary, description=summary, epilog=_EXAMPLES)
     parser.add_argument("target", metavar="FILE_OR_ID", help="a DAG's file or its id")
     parser.add_argument("--conf", type=_json_object, metavar="JSON", help="the run's conf")
     parser.add_argument("--var", type=_pair, action="append", default=[], metavar="NAME=VALUE", help="set a variable")

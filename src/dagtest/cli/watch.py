@@ -25,7 +25,6 @@ def add_to(commands: "argparse._SubParsersAction[Any]") -> None:
         help="re-run the tests that each saved change affects",
         description="Run the tests. Then, on each change, run the failed ones and those that it affects.",
         epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
         prefix_chars="\0",  # Every option is pytest's.
     )
