@@ -28,7 +28,7 @@ AIRFLOW = {
     "3.3.2": [],
     "3.4.1": [],
 }
-NEWEST = list(AIRFLOW)[-1]
+OLDEST, *_, NEWEST = AIRFLOW
 EACH_MAJOR = ["2.11.2", NEWEST]
 TOOLS = "constraints/tools.txt"
 REPORTS = Path("build/reports")
@@ -63,6 +63,8 @@ def run_tests(session, airflow, name):
             (COVERAGE / data).mkdir(parents=True)
             command = ["coverage", "run", f"--data-file={COVERAGE / data / '.coverage'}", *measure]
         session.run(*command, "-m", "pytest", "-q", *args)
+    if name in EACH_MAJOR:
+        session.run("pytest", "-q", "tests/fidelity", env={"DAGTEST_SHORTCUTS": "off"})
 
 
 @nox.session(allow_parallel=True)
@@ -96,6 +98,22 @@ def tests(session, airflow):
 def second_python(session):
     """The tests on the newest Airflow with a newer Python, where that is installed."""
     run_tests(session, NEWEST, f"python{SECOND_PYTHON}")
+
+
+@nox.session(python=PYTHON, allow_parallel=True)
+def simulation(session):
+    """The simulation's own tests, with no Airflow installed."""
+    session.install("-c", f"constraints/airflow-{NEWEST}.txt", "-e", ".")
+    session.run("pytest", "-q", "tests/simulation")
+
+
+@nox.session(python=PYTHON, allow_parallel=True)
+def lowest(session):
+    """The oldest Airflow, with the lowest version of each package that pyproject.toml allows."""
+    session.install("-r", "requirements.txt", "-c", "constraints/lowest.txt")
+    session.run("pytest", "-q")
+    session.run("pytest", "-q", "tests/fidelity")
+    session.run("pytest", "-q", "tests/harness")
 
 
 @nox.session(python=PYTHON, reuse_venv=False, allow_parallel=True)
@@ -146,6 +164,12 @@ def lock(session):
     for version, limits in AIRFLOW.items():
         wanted.write_text("\n".join([f"apache-airflow=={version}", *limits]))
         session.run(*compile_, "requirements.txt", "-c", wanted, "-o", f"constraints/airflow-{version}.txt")
+    # The lowest version of each of dagtest's own dependencies that the oldest Airflow can live with.
+    wanted.write_text(f"apache-airflow=={OLDEST}")
+    pins = session.run(*compile_, "--resolution=lowest-direct", "pyproject.toml", wanted, silent=True).splitlines()
+    ours = tuple(each.partition(">=")[0] + "==" for each in nox.project.load_toml()["project"]["dependencies"])
+    wanted.write_text("\n".join([wanted.read_text(), *AIRFLOW[OLDEST], *(pin for pin in pins if pin.startswith(ours))]))
+    session.run(*compile_, "requirements.txt", "-c", wanted, "-o", "constraints/lowest.txt")
     wanted.write_text("import-linter\nmypy\nruff\ntypes-PyYAML\n")
     session.run(*compile_, "--no-deps", wanted, "-o", TOOLS)
 

@@ -33,7 +33,7 @@ jobs:
       - run: pipx install 'nox[uv]'
       - id: list
         run: |
-          sessions=$(nox --list --json -s tests second_python | jq -c '[.[] | {session, python}]')
+          sessions=$(nox --list --json -s tests second_python simulation lowest installs | jq -c '[.[] | {session, python}]')
           echo "sessions=$sessions" >> "$GITHUB_OUTPUT"
 
   tests:
@@ -59,6 +59,7 @@ jobs:
         with:
           name: ${{ matrix.session }}
           path: build/
+          if-no-files-found: ignore
           include-hidden-files: true
 
   versions:

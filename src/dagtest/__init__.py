@@ -3,23 +3,13 @@
 import sys
 from typing import Any, NoReturn
 
-from dagtest.engine.structure import edges
-from dagtest.engine.timetable import schedule
+from dagtest.adapter.structure import edges
+from dagtest.adapter.timetable import schedule
 from dagtest.errors import DagtestError, RunFailed
 from dagtest.results import Email, Request, Run, ScheduledRun, TaskRun
 
-__all__ = [
-    "DagtestError",
-    "Email",
-    "Request",
-    "Run",
-    "RunFailed",
-    "ScheduledRun",
-    "TaskRun",
-    "debug",
-    "edges",
-    "schedule",
-]
+__all__ = ["DagtestError", "Email", "Request", "Run", "RunFailed", "ScheduledRun", "TaskRun"]
+__all__ += ["debug", "edges", "schedule"]
 
 
 def debug(file: str, **options: Any) -> NoReturn:

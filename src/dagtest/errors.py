@@ -12,6 +12,10 @@ class BrokenDag(DagtestError):
     """A DAG's file does not import, or Airflow refuses the DAG."""
 
 
+class UnknownDag(DagtestError):
+    """No file makes a DAG with that id."""
+
+
 class Unsound(DagtestError):
     """A run broke out of the sandbox or could not move, so it has no verdict."""
 

@@ -18,15 +18,9 @@ SETTINGS = {
 }
 
 # In pytest's order, each with the sections that may hold pytest's settings.
-CONFIG_FILES = {
-    "pytest.toml": ["pytest"],
-    ".pytest.toml": ["pytest"],
-    "pytest.ini": ["pytest"],
-    ".pytest.ini": ["pytest"],
-    "pyproject.toml": ["tool.pytest.ini_options", "tool.pytest"],
-    "tox.ini": ["pytest"],
-    "setup.cfg": ["tool:pytest"],
-}
+CONFIG_FILES = {name: ["pytest"] for name in ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")}
+CONFIG_FILES["pyproject.toml"] = ["tool.pytest.ini_options", "tool.pytest"]
+CONFIG_FILES |= {"tox.ini": ["pytest"], "setup.cfg": ["tool:pytest"]}
 
 
 @dataclass(frozen=True)
@@ -36,8 +30,7 @@ class Project:
     fixtures: Path
     env: dict[str, str] = field(default_factory=dict)
     allow_hosts: tuple[str, ...] = ()
-    python_path: tuple[Path, ...] = ()
-    """pytest's own `pythonpath` setting."""
+    python_path: tuple[Path, ...] = ()  # pytest's own `pythonpath` setting.
 
     @classmethod
     def from_settings(cls, root: Path, settings: Mapping[str, Any]) -> "Project":
@@ -52,9 +45,8 @@ class Project:
         dags = (root / (settings.get("dagtest_dags") or "dags")).resolve()
         fixtures = (root / (settings.get("dagtest_fixtures") or "fixtures")).resolve()
         paths = settings.get("pythonpath") or []
-        python_path = tuple(
-            (root / path).resolve() for path in (shlex.split(paths) if isinstance(paths, str) else paths)
-        )
+        paths = shlex.split(paths) if isinstance(paths, str) else paths
+        python_path = tuple((root / path).resolve() for path in paths)
         return cls(root, dags, fixtures, env, tuple(hosts), python_path)
 
     @classmethod

@@ -21,6 +21,16 @@ class ScheduledRun:
     run_after: datetime
 
 
+class RunPlan(NamedTuple):
+    """The run that is to be made."""
+
+    kind: Literal["scheduled", "manual", "asset"]
+    run_after: datetime
+    logical_date: datetime | None
+    data_interval: Any = None
+    partition: dict[str, Any] | None = None
+
+
 @dataclass
 class Request:
     """An HTTP request that DAG code made, scrubbed of secrets. `status` is None if no reply came."""
@@ -55,15 +65,13 @@ class TaskShape:
     downstream: list[str]
     trigger_rule: str
     mapped: bool
-    ways: list[str]
-    """The ways out: a branch's downstream ids, or a short circuit's "continue" and "skip". Else empty."""
+    ways: list[str]  # The ways out: a branch's downstream ids, or a short circuit's "continue" and "skip". Else empty.
 
 
 @dataclass(frozen=True)
 class DagShape:
     dag_id: str
-    file: str | None
-    """Relative to the project's root. None for a DAG that is not in the dags folder."""
+    file: str | None  # Relative to the project's root. None for a DAG that is not in the dags folder.
     schedule: str
     tasks: dict[str, TaskShape]
 
@@ -77,8 +85,7 @@ class TaskRun:
     output: Any = None
     xcoms: dict[str, Any] = field(default_factory=dict)
     error: BaseException | None = None
-    traceback: str = ""
-    """The error's traceback without Airflow's frames."""
+    traceback: str = ""  # The error's traceback without Airflow's frames.
     log: str = ""
     rendered: dict[str, Any] = field(default_factory=dict)
     requests: list[Request] = field(default_factory=list)
@@ -86,11 +93,9 @@ class TaskRun:
     emails: list[Email] = field(default_factory=list)
     instances: list["TaskRun"] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    ran: bool = False
-    """Whether the task's own code ran: not for a stub, nor for a try that `fail` replaced."""
+    ran: bool = False  # Whether the task's own code ran: not for a stub, nor for a try that `fail` replaced.
     stubbed: bool = False
-    ways_taken: list[str] = field(default_factory=list)
-    """Which of `TaskShape.ways` the task took."""
+    ways_taken: list[str] = field(default_factory=list)  # Which of `TaskShape.ways` the task took.
 
     @property
     def name(self) -> str:
@@ -108,16 +113,15 @@ class Run:
     logical_date: datetime | None
     data_interval: Interval | None
     started: datetime
-    elapsed: timedelta
-    shape: DagShape
-    tasks: dict[str, TaskRun]
-    order: list[str]
+    elapsed: timedelta = timedelta()
+    shape: DagShape = field(default_factory=lambda: DagShape("", None, "", {}))
+    tasks: dict[str, TaskRun] = field(default_factory=dict)
+    order: list[str] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     callbacks: list[str] = field(default_factory=list)
     triggered: list["Run"] = field(default_factory=list)
     """Every run that this one led to, directly or not, in the order in which they started."""
-    reason: str = ""
-    """Why the run failed, where no task's error says it."""
+    reason: str = ""  # Why the run failed, where no task's error says it.
     unused_replies: list[str] = field(default_factory=list)
 
     @property
@@ -132,9 +136,8 @@ class Run:
     @property
     def failed(self) -> bool:
         """Whether the run or one of its tasks failed. Airflow calls a run a success if only its leaves are."""
-        return self.state == "failed" or any(
-            each.state in FAILED_STATES for task in self.tasks.values() for each in task.instances or [task]
-        )
+        states = {each.state for task in self.tasks.values() for each in task.instances or [task]}
+        return not {self.state, *states}.isdisjoint(FAILED_STATES)
 
     def __getitem__(self, task_id: str) -> TaskRun:
         if task_id not in self.tasks:

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 import pytest
 
 from dagtest import RunFailed
-from dagtest.engine.harness import Harness
-from dagtest.engine.options import Options
 from dagtest.project import Project
 from dagtest.report.terminal import failure_text
+from dagtest.session.options import Options
+from dagtest.session.session import Session
 
 HEADER = """\
 from datetime import datetime, timedelta
@@ -22,7 +22,7 @@ class Repo:
     """A DAG repository in a temporary folder, run in this process or in one of its own."""
 
     def __init__(self, root, stack):
-        self.root, self._stack, self._harness = root, stack, None
+        self.root, self._stack, self._session = root, stack, None
         self.settings = {}
         self.write("pytest.ini", "[pytest]\n")
         (root / "dags").mkdir()
@@ -38,21 +38,21 @@ class Repo:
         return self.write(f"dags/{name}.py", HEADER + textwrap.dedent(text))
 
     @property
-    def harness(self):
-        if not self._harness:
+    def session(self):
+        if not self._session:
             self._stack.callback(setattr, sys, "path", sys.path.copy())
-            self._harness = Harness(Project.from_settings(self.root, self.settings)).start()
-            self._stack.callback(self._harness.stop)
+            self._session = Session(Project.from_settings(self.root, self.settings))
+            self._stack.callback(self._session.stop)
             self._test = self._stack.enter_context(ExitStack())
             self.next_test()
-        return self._harness
+        return self._session
 
     def next_test(self):
         self._test.close()
-        self._test.enter_context(self._harness.test())
+        self._test.enter_context(self._session.test())
 
     def run(self, dag, **options):
-        run = self.harness.run_dag(dag, Options.of(options))
+        run = self.session.run_dag(dag, Options.of(options))
         if options.get("check", True) and (text := failure_text(run)):
             raise RunFailed(text)
         return run

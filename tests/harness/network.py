@@ -9,9 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
-from dagtest.recording.library import Library
-from dagtest.recording.scrub import Scrubber
-from dagtest.sandbox.traffic import Caller, Traffic
+from dagtest.sandbox.guard import Caller, Guard
+from dagtest.scrubbing.scrubber import Scrubber
+from dagtest.services.http.library import RecordingLibrary
+from dagtest.session.session import Session
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -89,17 +90,22 @@ def listening(kind=socket.SOCK_STREAM):
         yield SimpleNamespace(port=port, address=f"127.0.0.1:{port}", was_reached=was_reached, close=sock.close)
 
 
+def guarded(playback, caller, allow=()):
+    guard = Guard(playback.mode, playback.scrubber, allow, lambda: caller)
+    guard.requests, guard.playback = caller.requests, playback
+    Session.current.sandbox.http.playbacks[guard] = playback
+    return guard
+
+
 @contextlib.contextmanager
 def dag_code(fixtures, record="no", *, env=None, allow=(), name=None, library=None):
     """The block is a task of DAG `d`, in a test that passes unless the block raises."""
-    library = library or Library(fixtures, record, announce=lambda line: None)
+    library = library or RecordingLibrary(fixtures, record, announce=lambda line: None)
     scrubber = Scrubber.from_environ(env or {})
     caller = Caller("task 'fetch' of DAG 'd'", "fetch", [])
     try:
-        tape = library.open("d", name, may_record=True, scrubber=scrubber)
-        with Traffic(tape, scrubber=scrubber, allow_hosts=allow, caller=lambda: caller) as traffic:
-            traffic.requests = caller.requests
-            yield traffic
+        with guarded(library.open("d", name, may_record=True, scrubber=scrubber), caller, allow) as guard:
+            yield guard
         library.keep()
     finally:
         library.discard()

@@ -4,10 +4,10 @@ import textwrap
 
 import pytest
 
+from dagtest.adapter.checking import WHILE_CHECKING
 from dagtest.checks import check_project
-from dagtest.engine import inspection
-from dagtest.engine.versions import is_airflow_3
 from dagtest.project import Project
+from dagtest.versions import since
 
 HEAD = """\
 import json, os, socket, sys, time
@@ -222,7 +222,7 @@ def test_a_fault_is_found(checked, name):
 
 @pytest.mark.parametrize("name", FAULTY_ON_3)
 def test_what_airflow_3_took_away_is_a_fault_only_there(checked, name):
-    if is_airflow_3():
+    if since(3):
         assert_found(checked[name], *FAULTY_ON_3[name][1:])
     else:
         assert checked[name].findings == []
@@ -249,13 +249,14 @@ def test_a_waiver_is_counted_and_a_mistyped_one_is_noted(checked):
 
 
 def test_a_params_schema_is_checked_once(repo, mocker):
-    repo.harness.loader.files()
+    repo.session.parser.files()
     from airflow.providers.common.compat.sdk import Param
 
-    real = mocker.patch("jsonschema.Draft202012Validator.check_schema")
-    inspection.check_schemas_once()
+    real = mocker.Mock()
+    mocker.patch("jsonschema.Draft202012Validator.check_schema", classmethod(real))
 
-    assert [Param(n, type="integer").resolve() for n in range(3)] == [0, 1, 2]
+    with WHILE_CHECKING.apply():
+        assert [Param(n, type="integer").resolve() for n in range(3)] == [0, 1, 2]
     assert real.call_count == 1
 
 

@@ -185,7 +185,7 @@ def test_a_sensor_times_out(run_dag, mode):
 
 @pytest.mark.parametrize("mode", ["poke", "reschedule"])
 def test_a_sensor_that_never_times_out_is_stopped_and_named(run_dag, mode, monkeypatch):
-    monkeypatch.setattr("dagtest.engine.limits.OPEN_ENDED_WAITS", 100)
+    monkeypatch.setattr("dagtest.simulation.stalls.OPEN_ENDED_WAITS", 100)
     with new_dag() as dag:
         never(mode=mode) >> done()()
 
@@ -198,7 +198,7 @@ def test_a_callback_that_sleeps_for_ever_is_stopped(run_dag, monkeypatch):
         while True:
             time.sleep(1)
 
-    monkeypatch.setattr("dagtest.engine.limits.BOUNDED_WAITS", 50)
+    monkeypatch.setattr("dagtest.simulation.stalls.BOUNDED_WAITS", 50)
     with pytest.raises(DagtestError, match="callback of DAG 'sample' has slept 50 times"):
         run_dag(dag_of(lambda: 1, {"on_success_callback": doze}))
 
@@ -210,7 +210,7 @@ def test_a_retry_needs_no_delay(run_dag):
 
 
 def test_a_sensor_may_pass_the_limit_while_a_sibling_still_works(run_dag, monkeypatch):
-    monkeypatch.setattr("dagtest.engine.limits.OPEN_ENDED_WAITS", 20)
+    monkeypatch.setattr("dagtest.simulation.stalls.OPEN_ENDED_WAITS", 20)
     with new_dag() as dag:
         task.sensor(task_id="wait", poke_interval=60)(lambda: Variable.get("flag", "") == "up")()
         task(task_id="nap")(WAITS["sleep"])() >> task(task_id="raise")(lambda: Variable.set("flag", "up"))()

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from dagtest import DagtestError
+from dagtest.fixtures.values import fixture_env, fixture_pools, given_env
 from dagtest.project import Project
-from dagtest.sandbox.values import fixture_env, fixture_pools, given_env
 
 
 @pytest.fixture
@@ -165,7 +165,7 @@ REFUSED = [
     ("variables.yaml", "- a", "expected a mapping"),
     ("variables.yaml", "a: é".encode("utf-16"), "not UTF-8"),
     ("variables.yaml", BOMB, "expands to over"),
-    ("variables.yaml", "a: &a [*a]", "nested too deeply"),
+    ("variables.yaml", "a: &a [*a]", "expands to over"),
     ("variables.json", "[" * 100_000, "nested too deeply"),
     ("variables.json", " " * 5_000_001, "over the limit"),
     ("connections.yaml", "c:\n  password: !hunter2", "line 2: .* needs quotes"),

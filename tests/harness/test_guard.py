@@ -16,14 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
-from network import dag_code, listening, serving
+from network import dag_code, guarded, listening, serving
 
 from dagtest.errors import DagtestError
-from dagtest.recording.library import Library
-from dagtest.recording.scrub import Scrubber
-from dagtest.sandbox import children, seccomp
+from dagtest.sandbox.guard import Caller
 from dagtest.sandbox.hosts import AllowedHosts
-from dagtest.sandbox.traffic import Caller, Traffic
+from dagtest.sandbox.network import children, seccomp
+from dagtest.scrubbing.scrubber import Scrubber
+from dagtest.services.http.playback import Playback
 
 pytestmark = pytest.mark.any_airflow
 needs_seccomp = pytest.mark.skipif(sys.platform != "linux", reason="only Linux can watch any child")
@@ -187,9 +187,9 @@ def test_the_tests_own_threads_are_free_but_a_tasks_thread_never_is(tmp_path):
 
 def test_a_live_run_may_reach_anything(tmp_path):
     scrubber, caller = Scrubber(), Caller("task", "t", [])
-    tape = Library(tmp_path).passthrough(scrubber)
+    tape = Playback(scrubber, live=True)
     with listening() as target, serving({"/": (200, [], b"real")}) as server:
-        with Traffic(tape, scrubber=scrubber, allow_hosts=[], caller=lambda: caller) as traffic:
+        with guarded(tape, caller) as traffic:
             connect(target.port)
             assert subprocess.check_output(["curl", "-s", "--noproxy", "*", server.url]) == b"real"
             assert urllib.request.urlopen(server.url).read() == b"real"

@@ -2,7 +2,7 @@ import pytest
 import yaml
 from commands import run, write_files
 
-from dagtest.cli.placeholders import Placeholders
+from dagtest.checks.placeholders import Placeholders
 
 IMPORTS = """
 import json

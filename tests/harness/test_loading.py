@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from dagtest import DagtestError
-from dagtest.engine.versions import moved
+from dagtest.adapter.names import moved
 
 SIZED = """
     import helper
@@ -28,13 +28,13 @@ SIZED = """
 def sized(repo):
     repo.write("dags/helper.py", "import os\nZONE = os.environ.get('AIRFLOW_VAR_ZONE', 'none')")
     repo.dag("sized", SIZED)
-    assert repo.harness
+    assert repo.session
     return repo
 
 
 def test_parse_time_values_are_this_tests(sized, monkeypatch):
     assert len(sized.run("sized", variables={"size": 3}).states) == 4
-    assert len(sized.harness.load_dag("sized").tasks) == 2
+    assert len(sized.session.load_dag("sized").tasks) == 2
     monkeypatch.setenv("AIRFLOW_VAR_ZONE", "west")
     assert sized.run("sized")["t0"].output == ["real", "west"]
 
@@ -75,7 +75,7 @@ def test_a_module_is_put_back_after_a_test_that_parsed_it_again(sized):
 @pytest.mark.parametrize("name", ["sized", "dags.sized"])
 @pytest.mark.parametrize("variables", [{}, {"size": 2}], ids=["same parse", "fresh parse"])
 def test_a_patch_reaches_the_run(sized, mocker, name, variables):
-    sized.harness.load_dag("sized")
+    sized.session.load_dag("sized")
     mocker.patch(f"{name}.label", return_value="patched")
 
     run = sized.run("sized", variables=variables)
@@ -89,7 +89,7 @@ def test_a_patch_of_a_decorated_task_reaches_the_run(repo, monkeypatch, name):
         "decorated",
         "@task\ndef step():\n    return 'real'\nwith DAG('decorated', start_date=datetime(2025, 1, 1)):\n    step()",
     )
-    assert repo.harness
+    assert repo.session
     monkeypatch.setattr(name, lambda: "patched")
 
     assert repo.run("decorated")["step"].output == "patched"
@@ -104,7 +104,7 @@ def test_a_patch_that_a_fresh_parse_would_drop_is_an_error(sized, mocker):
 
 def test_a_mock_that_an_import_caught_does_not_outlive_its_test(repo, mocker):
     repo.write("dags/tool.py", "from textwrap import shorten")
-    assert repo.harness
+    assert repo.session
     mocker.patch("textwrap.shorten", return_value="mocked")
     assert importlib.import_module("tool").shorten("a", 5) == "mocked"
     mocker.stopall()
@@ -116,12 +116,12 @@ def test_a_mock_that_an_import_caught_does_not_outlive_its_test(repo, mocker):
 
 def test_no_parse_outlives_an_edit(sized):
     sized.run("sized")
-    assert list(sized.harness.dag_bag().dags) == ["sized"]
+    assert list(sized.session.dag_bag().dags) == ["sized"]
     sized.write("dags/helper.py", "ZONE = 'east'")
     sized.dag("added", "DAG('added').__enter__().__exit__(None, None, None)")
 
     assert sized.run("sized")["t0"].output == ["real", "east"]
-    assert sorted(sized.harness.dag_bag().dags) == ["added", "sized"]
+    assert sorted(sized.session.dag_bag().dags) == ["added", "sized"]
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_a_broken_file_is_shown_and_harms_no_other(sized):
         sized.run("etl")
     with pytest.raises(DagtestError, match="Did you mean 'sized'"):
         sized.run("size")
-    assert len(sized.harness.dag_bag().import_errors) == 2
+    assert len(sized.session.dag_bag().import_errors) == 2
 
 
 def test_a_variable_that_a_parse_lacks_is_named(repo):
@@ -226,7 +226,7 @@ def test_layouts(repo):
     assert repo.run("zipped").state == "success"
     assert repo.run("made_b")["it"].output == "2025-01-01"
     assert repo.run("shadowed").state == "success"
-    assert not repo.harness.dag_bag().import_errors
+    assert not repo.session.dag_bag().import_errors
 
 
 def test_a_relative_import_fails_as_in_production(repo):
@@ -241,7 +241,7 @@ def test_a_parse_is_guarded_also_in_a_plain_dag_bag(repo):
     repo.dag(
         "eager", "import socket\ntry:\n    socket.create_connection(('127.0.0.1', 9))\nexcept Exception:\n    pass"
     )
-    assert repo.harness
+    assert repo.session
 
     [error] = moved("DagBag")(str(repo.root / "dags")).import_errors.values()
 
@@ -253,9 +253,9 @@ def test_a_parse_is_guarded_also_in_a_plain_dag_bag(repo):
 def test_a_policy_meets_each_dag_once(sized, mocker):
     policy = mocker.patch("airflow.settings.dag_policy")
 
-    sized.harness.load_dag("sized")
-    sized.harness.load_dag("sized")
-    sized.harness.dag_bag()
+    sized.session.load_dag("sized")
+    sized.session.load_dag("sized")
+    sized.session.dag_bag()
 
     assert policy.call_count == 1
 

@@ -102,7 +102,7 @@ def test_the_plugin_sleeps_outside_a_dag_repository(repo):
         """
         import os, sys, time
         def test_it(request):
-            assert not {"airflow", "sqlalchemy", "dagtest.engine.harness"} & set(sys.modules)
+            assert not {"airflow", "sqlalchemy", "dagtest.session.session"} & set(sys.modules)
             assert os.environ["AIRFLOW_HOME"] == "mine"
             assert type(time.sleep) is type(len)
             assert "_dagtest_sandbox" not in request.fixturenames

@@ -126,7 +126,7 @@ def test_replay_gives_what_the_server_gave(client, tls, authority, tmp_path):
             assert ask(server.url) == unwatched
     with dag_code(tmp_path) as replay:
         assert ask(server.url) == unwatched
-    assert live.violations == replay.violations == replay.tape.unused() == []
+    assert live.violations == replay.violations == replay.playback.unused() == []
     assert sorted(map(repr, replay.requests)) == sorted(map(repr, live.requests))
     assert [request.status for request in replay.requests[6:10]] == [302, 200, 404, 503]
 
@@ -285,7 +285,7 @@ def test_stubs_of_responses_win_and_the_rest_is_replayed(tmp_path):
             assert [requests.get(f"{server.url}/{path}").text for path in "ab"] == ["stubbed", "played"]
         with pytest.raises(requests.ConnectionError, match="refused by Responses"):
             requests.get(f"{server.url}/b")
-    assert not traffic.tape.live
+    assert not traffic.playback.live
     assert [request.status for request in traffic.requests] == [202, 200]
 
 
@@ -299,6 +299,8 @@ def test_transports_without_a_network_are_left_alone(tmp_path):
 def test_no_client_is_imported_until_one_is_used(tmp_path):
     script = f"""
 import sys, pathlib, network
+from dagtest.project import Project
+network.Session(Project.from_settings(pathlib.Path.cwd(), {{}}))
 with network.dag_code(pathlib.Path({str(tmp_path)!r})):
     print(sorted({{"vcr", "requests", "urllib3", "aiohttp", "httpx", "botocore"}} & set(sys.modules)))
 """

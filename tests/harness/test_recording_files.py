@@ -15,11 +15,12 @@ import pytest
 from network import dag_code, recording, serving
 
 from dagtest.errors import DagtestError
-from dagtest.recording import files, matching
-from dagtest.recording.exchange import Exchange, Reply, Sent
-from dagtest.recording.library import Library
-from dagtest.recording.scrub import Scrubber
-from dagtest.recording.tidy import tidy
+from dagtest.fixtures import recordings as files
+from dagtest.fixtures.exchange import Exchange, Reply, Sent
+from dagtest.scrubbing.scrubber import Scrubber
+from dagtest.services.http import matching
+from dagtest.services.http.library import RecordingLibrary
+from dagtest.services.http.tidy import tidy
 
 pytestmark = pytest.mark.any_airflow
 
@@ -43,7 +44,7 @@ exchanges:
 
 def open_tape(fixtures, text=None, name=None):
     recording(fixtures, text)
-    return Library(fixtures).open("d", name, may_record=True, scrubber=Scrubber())
+    return RecordingLibrary(fixtures).open("d", name, may_record=True, scrubber=Scrubber())
 
 
 @pytest.mark.parametrize(
@@ -97,7 +98,7 @@ def test_a_triggered_dag_falls_back_on_its_own_recording(tmp_path):
     recording(tmp_path, WRITTEN, dag_id="child")
     tape, request = open_tape(tmp_path), Sent("POST", "https://api/forms", body=b"")
     assert tape.play(request) is None
-    tape.also("child")
+    tape.fall_back_on("child")
     assert tape.play(request).status == 202
 
 
@@ -114,14 +115,14 @@ def entry(request="url: 'http://a/'", response="status: 200"):
         ("exchanges:\n  - request: {url: 'http://a'}\n", "line 2: expected a `response`"),
         ("exchanges:\n\t- request", "line 2: this is not valid YAML.*no tabs"),
         ("recorded_at: yesterday", "`recorded_at` must be like"),
-        ("version: 1\n---\nversion: 1", "line 3: a recording is one YAML document"),
+        ("version: 1\n---\nversion: 1", "line 3: the file takes one YAML document"),
         (entry(response="text: é").encode("latin-1"), "line 4: .*UTF-8"),
         (entry(request="url: /path"), "line 3: `url` must be a whole URL"),
         (entry(request="url: 'http://a:b/'"), "line 3: `url` cannot be read"),
         (entry(response="staus: 200"), "line 4: a `response` takes no 'staus'. Did you mean 'status'"),
         (entry(response="body: x"), "line 4: .*A body is `json`, `text` or `base64`"),
         (entry(response="status: ok"), "line 4: `status` must be a number"),
-        (entry(response="status: 200, status: 500"), "line 4: 'status' is given twice"),
+        (entry(response="status: 200, status: 500"), "line 4: duplicate key 'status'"),
         (entry(response="text: a, json: b"), "line 4: give one body"),
         (entry(response="text: {a: 1}"), "line 4: `text` must be text"),
         (entry(response="base64: '!'"), "line 4: `base64` cannot be turned into bytes"),
@@ -284,7 +285,7 @@ OLD = f"recorded_at: 2025-01-01T00:00:00Z\n{entry()}"
 def test_which_files_are_recorded(text, when_missing, when_all, tmp_path):
     recording(tmp_path, text)
     for mode, expected in [("no", False), ("missing", when_missing), ("all", when_all)]:
-        library = Library(tmp_path, mode, lambda line: None)
+        library = RecordingLibrary(tmp_path, mode, lambda line: None)
         assert not library.will_record("d", None, may_record=False)
         assert library.open("d", None, may_record=True, scrubber=Scrubber()).live is expected
         library.discard()
@@ -295,7 +296,7 @@ def test_a_file_is_recorded_once_by_all_workers_and_only_by_a_test_that_passes(t
     path, said = recording(tmp_path, OLD), []
 
     def a_test(passes):
-        library = Library(tmp_path, "all", said.append)
+        library = RecordingLibrary(tmp_path, "all", said.append)
         if (tape := library.open("d", None, may_record=True, scrubber=Scrubber())).live:
             tape.record(Sent("GET", "http://a/new"), Reply())
             assert library.open("d", None, may_record=False, scrubber=Scrubber()).play(Sent("GET", "http://a/new"))
@@ -314,7 +315,7 @@ def test_a_recorder_killed_in_mid_write_loses_nothing(tmp_path):
     path = recording(tmp_path, OLD)
     script = f"""
 import datetime, pathlib, resource, signal
-from dagtest.recording.files import *
+from dagtest.fixtures.recordings import *
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))  # The kernel kills it at the thousandth byte.
@@ -329,7 +330,7 @@ write(pathlib.Path({str(path)!r}), Recording([exchange], datetime.now()))
 
 
 def test_an_edited_file_is_read_again(tmp_path):
-    library, statuses = Library(tmp_path), []
+    library, statuses = RecordingLibrary(tmp_path), []
     for response in ("status: 200", "status:  404"):
         recording(tmp_path, entry(response=response))
         statuses.append(
@@ -353,7 +354,7 @@ def test_differences_name_hosts_and_variables_but_no_secret(tmp_path):
         "AIRFLOW_VAR_API_KEY": "s3cr3t-2",
     }
 
-    assert Library(tmp_path / "fixtures").differences(fixtures | same, shell | same) == [
+    assert RecordingLibrary(tmp_path / "fixtures").differences(fixtures | same, shell | same) == [
         "Connection 'a' is at real:81 in the shell but at a in fixtures/, so replay may miss.",
         "Variable 'repo' is 'my/repo' in the shell but 'x/y' in fixtures/, so replay may miss.",
     ]

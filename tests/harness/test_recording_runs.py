@@ -176,5 +176,5 @@ def test_postgres_is_stopped_unless_its_host_is_allowed(repo, postgres):
     assert repo.run("d", connections=connections, stubs={"query": 0})["where"].output == postgres
     with pytest.raises(DagtestError, match=f"task 'query' of DAG 'd' tried to reach 127.0.0.1:{postgres} through psy"):
         repo.run("d", connections=connections)
-    repo.harness.project = dataclasses.replace(repo.harness.project, allow_hosts=(f"localhost:{postgres}",))
+    repo.session.project = dataclasses.replace(repo.session.project, allow_hosts=(f"localhost:{postgres}",))
     assert repo.run("d", connections=connections)["query"].output == 42

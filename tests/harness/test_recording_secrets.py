@@ -14,7 +14,7 @@ import yaml
 from network import dag_code, recording, serving
 
 from dagtest.errors import DagtestError
-from dagtest.recording.scrub import Scrubber
+from dagtest.scrubbing.scrubber import Scrubber
 
 pytestmark = pytest.mark.any_airflow
 
@@ -128,7 +128,7 @@ def test_thirty_planted_secrets_are_nowhere_and_placeholders_replay(tmp_path):
     assert len(blobs) >= 2
     assert [line for line in everything.splitlines() if "Zq" in line] == []
     assert b64(f"real-client:{AWKWARD}")[16:-4] not in everything
-    assert replay.violations == replay.tape.unused() == []
+    assert replay.violations == replay.playback.unused() == []
 
 
 ORDINARY = [

@@ -16,14 +16,22 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from dagtest import DagtestError
-from dagtest.recording.scrub import Scrubber
 from dagtest.report import coverage, diff, files, graph, records
 from dagtest.results import DagShape, Email, Interval, Request, Run, Span, TaskRun, TaskShape
+from dagtest.scrubbing.scrubber import Scrubber
 
 pytestmark = pytest.mark.any_airflow
 
 START = datetime(2025, 1, 2, tzinfo=UTC)
 HOSTILE = "</pre></script><img src=x onerror=\"document.title='hacked'\"><script>document.title='hacked'</script>"
+
+
+def write_runs(folder, shapes, runs, scrubber):
+    recorder = records.Recorder(scrubber)
+    outcomes = {title: "failed" if any(each.failed for each in some) else "passed" for title, some in runs.items()}
+    files.write(
+        folder, records.document(shapes, [recorder.test(name, outcomes[name], "", runs[name]) for name in runs])
+    )
 
 
 def shape(edges=None, dag_id="etl", ways=None, file="dags/etl.py", schedule="@daily"):
@@ -123,9 +131,7 @@ def test_any_result_becomes_strict_json(tmp_path):
     loop += [loop, loop]
     output = {1: float("nan"), "set": {"b", "a"}, "bytes": b"\xff", "day": START.date(), "loop": loop, "half": "\ud800"}
 
-    files.write_runs(
-        tmp_path, [DagShape("empty", "dags/e.py", "None", {})], {"it": [run(task(output=output))]}, Scrubber()
-    )
+    write_runs(tmp_path, [DagShape("empty", "dags/e.py", "None", {})], {"it": [run(task(output=output))]}, Scrubber())
 
     saved = json.loads((tmp_path / "runs.json").read_text(), parse_constant=pytest.fail)
     assert saved["version"] == 1
@@ -152,7 +158,7 @@ def test_no_file_holds_a_secret(tmp_path):
         emails=[Email(["a@example.com"], secret, secret)],
     )
 
-    files.write_runs(tmp_path, [], {f"test[{secret}]": [run(leaky, reason=secret)]}, scrubber)
+    write_runs(tmp_path, [], {f"test[{secret}]": [run(leaky, reason=secret)]}, scrubber)
 
     assert {path.name: "Zq7" in path.read_text() for path in tmp_path.iterdir()} == dict.fromkeys(
         ["index.html", "summary.md", "runs.json"], False
@@ -162,7 +168,7 @@ def test_no_file_holds_a_secret(tmp_path):
 def test_the_summary_has_failures_first_graphs_and_no_markup_of_the_users(tmp_path):
     failed = run(task("pick", state="failed", error=ValueError("a `b` | @c\n# d")), of=BRANCHING, state="failed")
 
-    files.write_runs(tmp_path, [], {"test_bad": [failed]}, Scrubber())
+    write_runs(tmp_path, [], {"test_bad": [failed]}, Scrubber())
 
     summary = (tmp_path / "summary.md").read_text()
     assert summary.index("test_bad") < summary.index("### Coverage")
@@ -174,7 +180,7 @@ def test_the_summary_has_failures_first_graphs_and_no_markup_of_the_users(tmp_pa
 def test_the_summary_stays_under_githubs_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "LONGEST_SUMMARY", 5000)
 
-    files.write_runs(tmp_path, [shape(dag_id=f"dag{i}") for i in range(50)], {}, Scrubber())
+    write_runs(tmp_path, [shape(dag_id=f"dag{i}") for i in range(50)], {}, Scrubber())
 
     summary = (tmp_path / "summary.md").read_text()
     assert len(summary) < 5100
@@ -202,7 +208,7 @@ def test_a_large_page_works_in_a_browser_and_shows_payloads_as_text(tmp_path):
     request = Request("POST", f"http://example.com/?{HOSTILE}", "a &amp; b", 500, "load")
     hostile = task(log=HOSTILE, output=HOSTILE, rendered={HOSTILE: 1}, requests=[request])
     runs[f"test_z[{HOSTILE}]"] = [run(hostile, task("boom", state="failed", error=ValueError(HOSTILE)))]
-    files.write_runs(tmp_path, shapes, runs, Scrubber())
+    write_runs(tmp_path, shapes, runs, Scrubber())
 
     seen = in_browser(
         tmp_path / "index.html",

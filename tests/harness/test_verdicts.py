@@ -21,7 +21,7 @@ from building import (
 
 import dagtest
 from dagtest import DagtestError, RunFailed
-from dagtest.engine.versions import installed
+from dagtest.versions import airflow_version
 
 
 def test_a_result_holds_what_the_tasks_did(run_dag):
@@ -119,7 +119,7 @@ def test_failure_email_is_caught(run_dag):
     failed = run_dag(dag, check=False)["boom"]
 
     assert str(failed.error) == "kaboom"
-    if installed() == (3, 0):  # Its own template is broken, so a real worker sends nothing either.
+    if airflow_version()[:2] == (3, 0):  # Its own template is broken, so a real worker sends nothing either.
         assert (failed.emails, "mark_success_url" in failed.log) == ([], True)
     else:
         assert [(email.to, "kaboom" in email.body) for email in failed.emails] == [(["team@example.com"], True)]

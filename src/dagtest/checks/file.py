@@ -12,24 +12,25 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from dagtest.adapter.lookups import Lookup
+from dagtest.adapter.names import is_a
+from dagtest.adapter.structure import arguments, shape
 from dagtest.checks import stability
 from dagtest.checks.findings import MADE_UP, DagFacts, FileResult, Finding, Reference, line_of, source_of
-from dagtest.checks.templates import Trial
-from dagtest.engine import inspection
-from dagtest.engine.harness import Harness
-from dagtest.engine.loader import Parsed
-from dagtest.engine.lookups import Lookup
-from dagtest.engine.structure import shape
-from dagtest.engine.versions import is_a
+from dagtest.checks.placeholders import Placeholders
+from dagtest.checks.templates import TemplateCheck
 from dagtest.errors import DagtestError
+from dagtest.parsing.parser import ParsedFile
+from dagtest.session.session import Session
 
 _NEVER_FROM_A_VALUE = (ImportError, NameError, SyntaxError, DagtestError)
 
 
 class FileCheck:
-    def __init__(self, harness: Harness, path: Path) -> None:
-        self._harness, self._path, self._source = harness, path, source_of(path)
-        self._result = FileResult(harness.project.relative(path))
+    def __init__(self, session: Session, path: Path) -> None:
+        self._session, self._path, self._source = session, path, source_of(path)
+        self._airflow = session.sandbox.airflow
+        self._result = FileResult(session.project.relative(path))
         self._needed: set[Lookup] = set()
 
     def run(self, *, thorough: bool) -> FileResult:
@@ -40,7 +41,8 @@ class FileCheck:
         for dag in parsed.dags:
             self._result.tags[dag.dag_id] = [*map(str, dag.tags or ())]
             try:
-                self._result.serialized[dag.dag_id] = stability.comparable(inspection.serialize(dag, validate=thorough))
+                serialized = self._airflow.serialize(dag, validate=thorough)
+                self._result.serialized[dag.dag_id] = stability.comparable(serialized)
             except Exception as error:
                 cause = f"DAG {dag.dag_id!r} does not serialize: {str(error).strip()[:500]}"
                 self._add("serialization", line_of(self._source, dag.dag_id), cause, dag_id=dag.dag_id)
@@ -54,10 +56,10 @@ class FileCheck:
         return self._result
 
     def _add(self, name: str, line: int | None, cause: str, fix: str = "", dag_id: str | None = None) -> None:
-        finding = Finding(name, self._result.file, line, self._harness.scrubber.text(cause), fix, dag_id)
+        finding = Finding(name, self._result.file, line, self._session.scrubber.text(cause), fix, dag_id)
         (self._result.notes if name == "note" else self._result.findings).append(finding)
 
-    def _parse(self) -> Parsed:
+    def _parse(self) -> ParsedFile:
         """A variable or connection with no fixture is made up: as text, then as a number, then as JSON."""
         for guess in self._guesses():
             while True:
@@ -65,15 +67,13 @@ class FileCheck:
                     text = (guess or _made_up(each.key)) if each.kind == "variable" else f"http://{MADE_UP}"
                     os.environ[each.env_name] = self._result.guessed[each.env_name] = text
                 # Airflow's own limit is a signal, which C code and `except BaseException` outlast.
-                limit = inspection.import_timeout(str(self._path))
+                limit = self._airflow.import_timeout(self._path)
                 faulthandler.dump_traceback_later(limit + 5 if limit > 0 else 3600, exit=True, file=2)
-                with inspection.importing() as self._made:
-                    parsed = self._harness.loader.parse(self._path)
+                parsed = self._session.parser.parse(self._path)
                 faulthandler.cancel_dump_traceback_later()
                 said = f"{type(parsed.exception).__name__} {parsed.exception}"
-                blamed = {
-                    each for each in parsed.missing if each.key in said and re.search(f"(?i){each.kind[:4]}", said)
-                }
+                named = (each for each in parsed.missing if each.key in said)
+                blamed = {each for each in named if each.kind[:4] in said.lower()}
                 if blamed <= self._needed:
                     break
                 self._needed |= blamed
@@ -84,23 +84,23 @@ class FileCheck:
     def _guesses(self) -> Iterator[str]:
         yield from ("", "1")
         tree: dict[str, Any] = {}  # With each chain of keys that the file looks up in anything.
-        for chain in sorted(
-            re.findall(r"""(?:\[["'][\w-]+["']\])+""", self._source), key=lambda chain: chain.count("["), reverse=True
-        ):
+        chains = re.findall(r"""(?:\[["'][\w-]+["']\])+""", self._source)
+        for chain in sorted(chains, key=lambda chain: chain.count("["), reverse=True):
             *parents, leaf = re.findall(r"[\w-]+", chain)
             reduce(lambda node, key: node.setdefault(key, {}), parents, tree).setdefault(leaf, _made_up(leaf))
         yield json.dumps(tree)
 
-    def _may_be_the_guess(self, parsed: Parsed) -> bool:
+    def _may_be_the_guess(self, parsed: ParsedFile) -> bool:
         error = parsed.exception
         return bool(self._needed) and isinstance(error, Exception) and not isinstance(error, _NEVER_FROM_A_VALUE)
 
-    def _explain(self, parsed: Parsed) -> None:
+    def _explain(self, parsed: ParsedFile) -> None:
         error, text = parsed.exception, parsed.error or ""
         line = next((line for each in _chain(error) for line in self._lines(each)), None)
-        if (loaded := self._harness.modules.loaded.get(self._path.resolve())) and loaded.requested:
+        if (record := self._session.modules.records.get(self._path.resolve())) and record.requested:
             self._add("network", None, "Importing this file uses the network: it makes an HTTP request.")
-        made = Counter(dag.dag_id for dag in (self._made | {id(dag): dag for dag in parsed.dags}).values())
+        every = {id(dag): dag.dag_id for dag in (*parsed.dags, *(record.dags if record else ()))}
+        made = Counter(every.values())
         for dag_id in sorted({dag.dag_id for dag in parsed.dags if made[dag.dag_id] > 1}):
             cause = f"Duplicate DAG id {dag_id!r}: this file makes {made[dag_id]} DAGs with it."
             self._add("duplicate-id", line_of(self._source, dag_id), cause, dag_id=dag_id)
@@ -112,18 +112,17 @@ class FileCheck:
         elif isinstance(error, DagtestError) and text.startswith("parsing "):
             address = "".join(next(iter(re.findall(r"tried to reach (\S+?),? |\n  ([A-Z]+ \S+)", text)), text))
             host = re.sub(r"^.*://|[:/].*", "", address)
-            self._add(
-                "network", line or line_of(self._source, host), f"Importing this file uses the network: {address}"
-            )
+            line = line or line_of(self._source, host)
+            self._add("network", line, f"Importing this file uses the network: {address}")
         elif isinstance(error, SystemExit):
             self._add("exit", line, f"Importing this file exits, with {error.code!r}.")
         elif any(is_a(each, "AirflowTaskTimeout") for each in _chain(error)):
-            limit = inspection.import_timeout(str(self._path))
+            limit = self._airflow.import_timeout(self._path)
             self._add("hang", line, f"Importing this file timed out: it hangs for over {limit:g} s.")
         elif cycle := re.search(r"Cycle detected.*?(\S+)$", text, re.MULTILINE):
             self._add("cycle", line_of(self._source, cycle[1]), cycle[0])
         else:
-            self._add("import-error", line, text.replace(f"{self._harness.project.root}/", ""))
+            self._add("import-error", line, text.replace(f"{self._session.project.root}/", ""))
 
     def _lines(self, error: BaseException) -> Iterator[int | None]:
         """The lines of this file at which `error` arose, innermost first."""
@@ -133,28 +132,28 @@ class FileCheck:
         return (line for name, line in reversed(places) if Path(name).resolve() == self._path.resolve())
 
     def _examine_tasks(self, dag: Any) -> None:
-        self._result.dags.append(facts := DagFacts(shape(dag, self._harness.project), [*dag.task_group_dict]))
+        self._result.dags.append(facts := DagFacts(shape(dag, self._session.project), [*dag.task_group_dict]))
         # With a made-up number or JSON value, tasks and params may be missing that the real one would give.
         trusted = all(value.removeprefix("http://").startswith(MADE_UP) for value in self._result.guessed.values())
-        trial = Trial(dag)
+        templates = TemplateCheck(dag, self._airflow)
         faults: dict[tuple[str, str, str], list[tuple[str, tuple[str, str]]]] = {}
         for task in dag.tasks:
             where = (dag.dag_id, task.task_id.rpartition(".")[2])
-            for text, cause, fix in trial.faults(task):
+            for text, cause, fix in templates.faults(task):
                 if trusted and not (self._result.guessed and re.search(f"{MADE_UP}|template file", cause)):
                     faults.setdefault((text, cause, fix), []).append((task.task_id, where))
-            for reference in dict.fromkeys([*trial.references, *_operator_references(task)]):
+            for reference in dict.fromkeys([*templates.references, *_operator_references(task)]):
                 if trusted and not (self._result.guessed and MADE_UP in repr(reference)):
                     line = line_of(self._source, *where, reference.member or reference.dag_id)
                     facts.references.append((task.task_id, reference, line))
-            trial.references.clear()
-            used = (value for name, value in inspection.arguments(task).items() if name.endswith("conn_id"))
-            trial.connections.update(filter(_is_literal, used))
+            templates.references.clear()
+            used = (value for name, value in arguments(task).items() if name.endswith("conn_id"))
+            templates.connections.update(filter(_is_literal, used))
         for (text, cause, fix), [(task_id, where), *more] in faults.items():
             who = f"Task {task_id!r}{f' (and {len(more)} more)' if more else ''} of DAG {dag.dag_id!r}"
             self._add("template", line_of(self._source, *where, text), f"{who} {cause}", fix, dag.dag_id)
-        self._needed |= {Lookup("variable", key) for key in trial.variables}
-        self._needed |= {Lookup("connection", key) for key in trial.connections}
+        self._needed |= {Lookup("variable", key) for key in templates.variables}
+        self._needed |= {Lookup("connection", key) for key in templates.connections}
 
     def _read_source(self) -> None:
         """Find sets, and what the tasks' own code will look up."""
@@ -164,16 +163,12 @@ class FileCheck:
             match node:
                 case ast.Set() | ast.SetComp() | ast.Call(func=ast.Name(id="set" | "frozenset")):
                     self._result.uses_sets = True
-                case ast.keyword(arg=str(name), value=ast.Constant(value=key)) if name.endswith("conn_id"):
-                    self._needed |= {Lookup("connection", key)} if _is_literal(key) else set()
-                case ast.Call(func=ast.Attribute(attr="get_connection"), args=[ast.Constant(value=str(key))]):
-                    self._needed.add(Lookup("connection", key))
-                case ast.Call(func=ast.Attribute(ast.Name(id="Variable"), "get"), args=[ast.Constant(value=str(key))]):
-                    if not any("default" in str(keyword.arg) for keyword in node.keywords):
-                        self._needed.add(Lookup("variable", key))
+        asked = Placeholders([self._path])
+        self._needed |= {Lookup("variable", key) for key in asked.required}
+        self._needed |= {Lookup("connection", key) for key in asked.connection_types}
 
     def _note_fixtures(self, looked_up: list[Lookup]) -> None:
-        result, project = self._result, self._harness.project
+        result, project = self._result, self._session.project
         for each in sorted({*self._needed, *looked_up}):
             if MADE_UP not in each.key and (each.env_name not in os.environ or each.env_name in result.guessed):
                 if each in self._needed:
@@ -183,7 +178,7 @@ class FileCheck:
 
 
 def _operator_references(task: Any) -> Iterator[Reference]:
-    given = inspection.arguments(task)
+    given = arguments(task)
     if is_a(task, "TriggerDagRunOperator") and _is_literal(dag_id := given.get("trigger_dag_id")):
         yield Reference("trigger_dag_id", dag_id)
     if is_a(task, "ExternalTaskSensor", "ExternalTaskMarker") and _is_literal(dag_id := given.get("external_dag_id")):

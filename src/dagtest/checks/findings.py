@@ -7,8 +7,7 @@ from pathlib import Path
 
 from dagtest.results import DagShape
 
-MADE_UP = "placeholder"
-"""The start of each value that stands in for a missing fixture."""
+MADE_UP = "placeholder"  # The start of each value that stands in for a missing fixture.
 
 FIXES = {
     "import-error": "Airflow loads no DAG from this file until it imports.",
@@ -27,8 +26,7 @@ FIXES = {
 
 @dataclass(frozen=True)
 class Finding:
-    name: str
-    """A key of `FIXES`, or "note" for what fails no check."""
+    name: str  # A key of `FIXES`, or "note" for what fails no check.
     file: str
     line: int | None
     cause: str
@@ -72,8 +70,7 @@ class DagFacts:
 
 @dataclass
 class FileResult:
-    file: str
-    """Relative to the project's root."""
+    file: str  # Relative to the project's root.
     dags: list[DagFacts] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)

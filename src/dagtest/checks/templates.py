@@ -10,13 +10,17 @@ from typing import Any
 
 import jinja2
 
+from dagtest.adapter import templates
+from dagtest.adapter.protocol import AirflowAdapter
+from dagtest.adapter.structure import is_mapped_operator
 from dagtest.checks.findings import Reference
-from dagtest.engine import inspection
 from dagtest.errors import did_you_mean
 
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 # Only code from here is called. A macro or filter of the user's may reach for anything, so its result is unknown.
 _HARMLESS = re.compile(r"(builtins|datetime|pendulum|dateutil|json|jinja2|airflow(?!.*\.macros\.))\b")
+_BY_CHANCE = re.compile("'?(dict|list|None)|No (first|last) item")
+_MUTATORS = ("append", "extend", "insert", "update", "setdefault")
 _RUN_FACTS = ("run_type", "logical_date", "execution_date", "data_interval_start", "data_interval_end")
 # Named so for Jinja's message: 'params object' has no attribute 'x'.
 _Params = type("params", (dict,), {"__module__": "builtins"})
@@ -58,20 +62,20 @@ class _Outline:
         return _MARK
 
 
-class Trial:
+class TemplateCheck:
     """Tries the templates of one DAG, and gathers the tasks, variables and connections that they ask for."""
 
-    def __init__(self, dag: Any) -> None:
+    def __init__(self, dag: Any, airflow: AirflowAdapter) -> None:
         self.references: list[Reference] = []
         self.variables: set[str] = set()
         self.connections: set[str] = set()
-        self._dag, self._guess = dag, True
+        self._dag, self._airflow, self._guess = dag, airflow, True
 
     def faults(self, task: Any) -> Iterator[tuple[str, str, str]]:
         """For each template that cannot render: its faulty line, the cause, and a fix if there is a particular one."""
         self._task = task
         openers = ("{{", "{%", "{#", *map(str, (self._dag.jinja_environment_kwargs or {}).values()))
-        for field, text in inspection.templates(task):
+        for field, text in templates.templates(task):
             is_file = text.endswith(tuple(task.template_ext))
             if (is_file or any(opener in text for opener in openers)) and (fault := self._fault(text, is_file)):
                 lines = (line for part in (fault[0], "{") for line in text.splitlines() if part and part in line)
@@ -85,21 +89,16 @@ class Trial:
             return "", f": its ending makes Airflow take {text[-200:]!r} for a template file, and there is none.", fix
         except jinja2.TemplateSyntaxError as error:
             return "".join(text.splitlines()[error.lineno - 1 :][:1]), f": {error.message}", ""
-        for kind in inspection.run_kinds(self._dag):
+        for kind in templates.run_kinds(self._dag):
             # Unknown values count as true once and as false once, to go down both sides of an `if`.
             errors = [self._render(template, kind, truth) for truth in (True, False)]
             for message in filter(None, errors):
                 name = "".join(re.findall(r"'([^']*)'(?: is undefined)?$", message))
                 # Those guesses can pick a way that no run takes: into `(conf or {}).x`, or past each `set`.
-                by_chance = re.match("'?(dict|list|None)|No (first|last) item", message) or (
-                    name and f"set {name}" in text
-                )
+                by_chance = _BY_CHANCE.match(message) or (name and f"set {name}" in text)
                 if all(errors) or not by_chance:
-                    return (
-                        name,
-                        f" in {kind} runs: {message.rstrip('.')}.",
-                        self._fix(name, message, self._context(kind)),
-                    )
+                    fix = self._fix(name, message, self._context(kind))
+                    return name, f" in {kind} runs: {message.rstrip('.')}.", fix
         return None
 
     def _render(self, template: Any, kind: str, truth: bool) -> str:
@@ -116,7 +115,7 @@ class Trial:
     def _fix(self, name: str, message: str, context: dict[str, Any]) -> str:
         if message.startswith("'params object'"):
             return f"Declare it in params, or correct the name. {did_you_mean(name, context['params'])}"
-        if "is undefined" in message and name in inspection.context("manual"):
+        if "is undefined" in message and name in _shared_context(self._airflow, "manual", True):
             return "Such a run has no logical date. Use dag_run.run_after, as in {{ dag_run.run_after | ds }}."
         if re.search("execution_date|(next|prev|yesterday|tomorrow)_ds|^conf$|dataset_events", name):
             return (
@@ -127,12 +126,12 @@ class Trial:
 
     def _context(self, kind: str) -> dict[str, Any]:
         unknown = _Unknown(self._guess)
-        params: Any = inspection.params(self._dag) | inspection.params(self._task)
+        params: Any = templates.params(self._dag) | templates.params(self._task)
         if kind == "manual":  # Whoever triggers the run gives the values, and any names if the DAG declares none.
             params = {name: value if value and isinstance(value, dict) else unknown for name, value in params.items()}
-        return _shared_context(kind, self._guess) | {
+        return _shared_context(self._airflow, kind, self._guess) | {
             "dag": _Outline("dag", self._dag, ("dag_id",)),
-            "task": unknown if hasattr(self._task, "partial_kwargs") else _Outline("task", self._task),
+            "task": unknown if is_mapped_operator(self._task) else _Outline("task", self._task),
             "params": _Params(params) if params or kind != "manual" else unknown,
         }
 
@@ -189,18 +188,10 @@ class Trial:
         if isinstance(function, jinja2.runtime.Macro | jinja2.Undefined) or function is jinja2.utils.Namespace:
             return call()
         values, owner = [*args, *kwargs.values()], type(getattr(function, "__self__", function))
-        if owner in (list, dict) and getattr(function, "__name__", "") in (
-            "append",
-            "extend",
-            "insert",
-            "update",
-            "setdefault",
-        ):
+        if owner in (list, dict) and getattr(function, "__name__", "") in _MUTATORS:
             return call()
-        harmless = not isinstance(function, _Unknown) and _HARMLESS.match(
-            getattr(function, "__module__", None) or owner.__module__
-        )
-        if harmless and _MARK not in repr(values):
+        module = "" if isinstance(function, _Unknown) else getattr(function, "__module__", None) or owner.__module__
+        if _HARMLESS.match(module) and _MARK not in repr(values):
             try:
                 return call()
             except (TypeError, ValueError, AttributeError) as error:
@@ -225,8 +216,8 @@ class Trial:
 
 
 @functools.cache
-def _shared_context(kind: str, guess: bool) -> dict[str, Any]:
-    real, unknown = inspection.context(kind), _Unknown(guess)
+def _shared_context(airflow: AirflowAdapter, kind: str, guess: bool) -> dict[str, Any]:
+    real, unknown = airflow.sample_context(kind), _Unknown(guess)
     return {
         # `type`, since `isinstance` would wake the lazy values, which ask the database.
         **{name: value if issubclass(type(value), str | datetime) else unknown for name, value in real.items()},

@@ -6,16 +6,16 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Iterator
 from datetime import timedelta
 
 import time_machine
 
+from dagtest.adapter.checking import WHILE_CHECKING
 from dagtest.checks.file import FileCheck
 from dagtest.checks.processes import thorough_seed
-from dagtest.engine import inspection
-from dagtest.engine.harness import Harness
 from dagtest.errors import DagtestError
+from dagtest.sandbox.process.state import OwnSettings
+from dagtest.session.session import Session
 
 LATER = timedelta(days=400, hours=1, minutes=1).total_seconds()  # Another year, month, day and time of day.
 
@@ -31,30 +31,18 @@ def main() -> None:
         results.flush()
 
     try:
-        harness = Harness(project).start()
-        send(paths := paths or inspection.dag_files(harness.loader))
+        session = Session(project)
+        send(paths := paths or session.parser.dag_files())
     except DagtestError as error:
         return send(error)
-    inspection.check_schemas_once()
+    WHILE_CHECKING.apply()
     for path in paths:
         thorough = seed == thorough_seed(path.name)
-        with _process_restored(), contextlib.nullcontext() if thorough else time_machine.travel(time.time() + LATER):
-            result = FileCheck(harness, path).run(thorough=thorough)
+        # Airflow gives each file a process of its own, so one file must neither help nor harm the next.
+        with OwnSettings(), contextlib.nullcontext() if thorough else time_machine.travel(time.time() + LATER):
+            result = FileCheck(session, path).run(thorough=thorough)
         send(result)
     return None
-
-
-@contextlib.contextmanager
-def _process_restored() -> Iterator[None]:
-    """Airflow gives each file a process of its own, so one file must neither help nor harm the next."""
-    environ, search_path = os.environ.copy(), sys.path.copy()
-    with contextlib.chdir("."):
-        yield
-    if (changed := os.environ.copy()) != environ:
-        for name in changed.keys() - environ.keys():
-            del os.environ[name]
-        os.environ.update(environ)
-    sys.path[:] = search_path
 
 
 if __name__ == "__main__":

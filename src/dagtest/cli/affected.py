@@ -15,8 +15,7 @@ class Known:
     """What is known of one test."""
 
     uses: set[Path] = field(default_factory=set)
-    opaque: bool = False
-    """It reaches the project in a way that cannot be followed, if at all."""
+    opaque: bool = False  # It reaches the project in a way that cannot be followed, if at all.
     failed: bool = False
     due: bool = True
 

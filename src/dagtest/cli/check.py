@@ -1,48 +1,27 @@
 """`dagtest check`: what is wrong with the DAG files."""
 
-import argparse
 import os
 import sys
 from pathlib import Path
 
+from dagtest.checks import CheckResult, check_project
 from dagtest.errors import DagtestError
 from dagtest.project import Project
-
-EXAMPLES = """examples:
-  dagtest check
-  dagtest check dags/etl.py dags/reports
-
-To waive a finding for one DAG, give the DAG a tag such as "dagtest:ignore:unstable".
-"""
+from dagtest.versions import warn_if_untested
 
 
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "check",
-        help="find faults in DAG files, with no tests",
-        description="Import every DAG file, and try its templates and references. No task runs. Exits 1 on a finding.",
-        epilog=EXAMPLES,
-    )
-    parser.add_argument("paths", nargs="*", type=Path, metavar="PATH", help="show only these files and folders")
-    parser.set_defaults(handler=_check)
-
-
-def _check(args: argparse.Namespace) -> int:
-    from dagtest.checks import CheckResult, check_project
-
-    paths = [path.resolve() for path in args.paths]
+def main(paths: list[Path]) -> int:
+    paths = [path.resolve() for path in paths]
     if missing := [path for path in paths if not path.exists()]:
         raise DagtestError(f"There is no {missing[0]}.")
     if not (project := Project.find(paths[0] if paths else Path.cwd())):
-        raise DagtestError(
-            "There is no dags folder here. Run this in a DAG repository, or set dagtest_dags in pytest.ini."
-        )
+        raise DagtestError("There is no dags folder here. Run this in a DAG repository, or set dagtest_dags.")
+    warn_if_untested()
     files = check_project(project, _show_progress).files
     if not files:
         raise DagtestError(f"There is no DAG file in {project.dags}.")
-    result = CheckResult(
-        [file for file in files if not paths or any(map((project.root / file.file).is_relative_to, paths))]
-    )
+    chosen = (file for file in files if any(map((project.root / file.file).is_relative_to, paths)))
+    result = CheckResult([*chosen] if paths else files)
     notes = {note.cause if " is not in " in note.cause else note: note for note in reversed(result.notes)}
     for finding in [*reversed(notes.values()), *result.findings]:
         print(finding, end="\n" if finding.name == "note" else "\n\n")

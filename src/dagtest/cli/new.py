@@ -1,29 +1,16 @@
 """`dagtest new`: starts a DAG with its test."""
 
-import argparse
 import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from dagtest.cli.scaffold import module_name, run_test_of, template, write, write_dag
 from dagtest.errors import DagtestError
 from dagtest.project import Project
 
 
-def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    parser = commands.add_parser(
-        "new",
-        help="start a DAG, test first",
-        description="Write a failing test, a skeleton DAG and an empty recording.",
-        epilog="examples:\n  dagtest new exchange_rates",
-    )
-    parser.add_argument("name", metavar="NAME", help="the DAG's id")
-    parser.set_defaults(handler=_new)
-
-
-def _new(args: argparse.Namespace) -> int:
-    from dagtest.cli.scaffold import module_name, run_test_of, template, write, write_dag
-
-    dag_id, module = args.name, module_name(args.name)
+def main(name: str) -> int:
+    dag_id, module = name, module_name(name)
     if not re.fullmatch(r"[^\W\d_][\w.-]{0,199}", dag_id) or dag_id.endswith(".py"):
         raise DagtestError(f"NAME is a DAG id: a letter, then up to 199 letters, digits, _ - or dots. Not {dag_id!r}.")
     project = Project.find(Path.cwd()) or Project.from_settings(Path.cwd(), {})

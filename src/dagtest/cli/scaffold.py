@@ -2,12 +2,12 @@
 
 import re
 from datetime import date
-from importlib import metadata
 from pathlib import Path
 from string import Template
 
 from dagtest.errors import DagtestError
 from dagtest.project import Project
+from dagtest.versions import since
 
 
 def template(name: str, **values: object) -> str:
@@ -29,7 +29,7 @@ def write(project: Project, path: Path, text: str) -> None:
 
 def write_dag(project: Project, dag_id: str, body: str) -> None:
     """A DAG of one task, and a test that expects "done" from it."""
-    decorators = "airflow.decorators" if airflow_version().startswith("2.") else "airflow.sdk"
+    decorators = "airflow.sdk" if since(3) else "airflow.decorators"
     dag = template("dag", dag_id=dag_id, decorators=decorators, year=date.today().year, body=body)
     write(project, run_test_of(project, dag_id), template("run", dag_id=dag_id))
     write(project, project.dags / f"{module_name(dag_id)}.py", dag)
@@ -41,10 +41,3 @@ def run_test_of(project: Project, dag_id: str) -> Path:
 
 def module_name(dag_id: str) -> str:
     return re.sub(r"\W", "_", dag_id.lower())
-
-
-def airflow_version() -> str:
-    try:
-        return metadata.version("apache-airflow")
-    except metadata.PackageNotFoundError:
-        raise DagtestError("Airflow is not installed here. Install the version that you deploy, first.") from None

@@ -18,6 +18,7 @@ from dagtest.cli.affected import History, Selector
 from dagtest.errors import DagtestError
 from dagtest.imports import Stamp, stamp
 from dagtest.project import Project
+from dagtest.session.session import Session
 
 # Importing Airflow imports some packages that are pytest plugins too.
 _QUIET = ["-W", "ignore:Module already imported:pytest.PytestAssertRewriteWarning"]
@@ -29,11 +30,8 @@ class WarmParent:
     def __init__(self, project: Project, pytest_args: list[str]) -> None:
         self._pipe, theirs = Pipe()
         # In a session of its own, Ctrl-C reaches it only through us, and a debugger can still read the terminal.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
-            start_new_session=True,
-        )
+        command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+        self._process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
         theirs.close()
         self._pipe.send((project, pytest_args))
         self._stamps: dict[Path, Stamp] = {}
@@ -65,21 +63,18 @@ class WarmParent:
 
 
 def _serve(watcher: Connection) -> None:
-    from dagtest.engine.harness import Harness
-
     project, pytest_args = watcher.recv()
     installed = {Path(entry): stamp(Path(entry)) for entry in sys.path if entry.endswith("-packages")}
     # Bytecode is dated to the second, which is too coarse for two quick saves.
     sys.dont_write_bytecode = True
-    harness = Harness(project)
-    harness.start()
-    harness.warm_up()
+    session = Session(project)
+    session.warm_up()
     files = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     editable = [Path(file) for file in files if file and not file.startswith((sys.prefix, sys.base_prefix))]
     stamps = installed | {path: stamp(path) for path in editable}
     gc.freeze()
     while True:
-        selector = Selector(watcher.recv(), project, lambda: harness.files_used)
+        selector = Selector(watcher.recv(), project, lambda: session.files_used)
         watcher.send((_run_in_child(selector, pytest_args, watcher), stamps))
 
 

@@ -1,44 +1,25 @@
 """`dagtest watch`: run the tests that a change affects, as soon as it is saved."""
 
-import argparse
 import contextlib
 import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import watchfiles
+
+from dagtest.cli.affected import History, mark_due
+from dagtest.cli.warm import WarmParent
 from dagtest.errors import DagtestError
 from dagtest.project import CONFIG_FILES, Project
 
-_EXAMPLES = """examples:
-  dagtest watch
-  dagtest watch tests/runs -x -k spells"""
 _EDITORS_FILES = [".*", "*~", "#*#", "*___jb_*"]
 _NOISE = [*_EDITORS_FILES, "*.log", "__pycache__", "pytest-cache-files-*", "*.egg-info", "node_modules", "*-packages"]
 
 _READ_AT_START = {*CONFIG_FILES, "airflow_local_settings.py", ".env", ".airflowignore"}
 
 
-def add_to(commands: "argparse._SubParsersAction[Any]") -> None:
-    parser = commands.add_parser(
-        "watch",
-        help="re-run the tests that each saved change affects",
-        description="Run the tests. Then, on each change, run the failed ones and those that it affects.",
-        epilog=_EXAMPLES,
-        add_help=False,
-        prefix_chars="\0",  # Every option is pytest's.
-    )
-    parser.add_argument("pytest_args", nargs=argparse.REMAINDER, help="pytest's arguments")
-    parser.set_defaults(handler=lambda args: watch(args.pytest_args, parser))
-
-
-def watch(pytest_args: list[str], parser: argparse.ArgumentParser) -> int:
-    if {"-h", "--help"} & set(pytest_args):
-        parser.print_help()
-        return 0
-    from dagtest.cli.affected import History, mark_due
-    from dagtest.cli.warm import WarmParent
-
+def main(pytest_args: list[str]) -> int:
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     project = _project(pytest_args)
@@ -106,8 +87,6 @@ def _is_read_at_start(path: Path, project: Project) -> bool:
 
 def _changes(project: Project) -> Iterator[set[Path]]:
     """The files saved since the last batch. An empty batch comes a few times a second."""
-    import watchfiles
-
     outside = [path for path in (project.dags, project.fixtures) if project.root not in path.parents and path.is_dir()]
     folders = [project.root, *outside]
 
@@ -118,9 +97,8 @@ def _changes(project: Project) -> Iterator[set[Path]]:
             return False
         return change != watchfiles.Change.modified or not path.is_dir()
 
-    for batch in watchfiles.watch(
-        *folders, watch_filter=None, step=20, rust_timeout=100, yield_on_timeout=True, ignore_permission_denied=True
-    ):
+    quickly: dict[str, Any] = {"step": 20, "rust_timeout": 100, "yield_on_timeout": True}
+    for batch in watchfiles.watch(*folders, watch_filter=None, ignore_permission_denied=True, **quickly):
         changed = {Path(name) for change, name in batch if matters(change, name)}
         for added in changed & {Path(name) for change, name in batch if change == watchfiles.Change.added}:
             if added.is_dir():  # Its first files can come before it is watched.

@@ -1,13 +1,14 @@
 """The pytest plugin. It stays asleep, and imports next to nothing, outside a DAG repository."""
 
+import argparse
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from dagtest.errors import DagtestError
-from dagtest.plugin import reporting
 from dagtest.project import SETTINGS, Project
 
 
@@ -15,22 +16,26 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for name, meaning in SETTINGS.items():
         kind: Any = "linelist" if "lines" in meaning else "string"
         parser.addini(name, meaning, type=kind)
-    parser.getgroup("dagtest").addoption(
-        "--dagtest-record",
-        nargs="?",
-        const="missing",
-        default="no",
-        metavar="all",
-        help="make real requests for the tests whose recording is missing or empty; =all renews recorded ones too",
-    )
-    reporting.add_options(parser)
+    add = parser.getgroup("dagtest").addoption
+    record = "make real requests for the tests whose recording is missing or empty; =all renews recorded ones too"
+    add("--dagtest-record", nargs="?", const="missing", default="no", metavar="all", help=record)
+    add("--dagtest-cov", action="store_true", help="show which tasks and branches of each DAG the tests ran")
+    add("--dagtest-cov-fail-under", type=percentage, metavar="N", help="fail if DAG coverage is under N percent")
+    add("--dagtest-report", type=Path, metavar="DIR", help="write index.html, summary.md and runs.json there")
+
+
+def percentage(text: str) -> float:
+    if not 0 <= (number := float(text.removesuffix("%"))) <= 100:
+        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 100")
+    return number
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
     """The sandbox must stand before the first conftest, which may import Airflow."""
     # An optional value would swallow a test path that follows the flag.
-    args[:] = ["--dagtest-record=missing" if _is_bare_record_flag(args, at) else arg for at, arg in enumerate(args)]
+    for at, arg in enumerate(args):
+        args[at] += "=missing" * (arg == "--dagtest-record" and args[at + 1 : at + 2] != ["all"])
     try:
         if project := _project(early_config):
             sys.meta_path.insert(0, _Unrewritten)
@@ -47,10 +52,6 @@ class _Unrewritten:
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         return PathFinder.find_spec(name, path, target) if name.startswith("dagtest.") else None
-
-
-def _is_bare_record_flag(args: list[str], at: int) -> bool:
-    return args[at] == "--dagtest-record" and args[at + 1 : at + 2] != ["all"]
 
 
 def _project(config: pytest.Config) -> Project | None:

@@ -1,55 +1,40 @@
-"""The flags for DAG coverage and the report, and what `dagtest.checks.test_dag_file` needs."""
+"""DAG coverage and the report, and what `dagtest.checks.test_dag_file` needs."""
 
-import argparse
 import json
 import os
 from collections.abc import Generator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from dagtest.errors import DagtestError
+from dagtest.report import coverage, records
+from dagtest.report.records import Recorder
 from dagtest.results import DagShape, TaskShape
-
-if TYPE_CHECKING:
-    from dagtest.engine.harness import Harness
-
-
-def add_options(parser: pytest.Parser) -> None:
-    add = parser.getgroup("dagtest").addoption
-    add("--dagtest-cov", action="store_true", help="show which tasks and branches of each DAG the tests ran")
-    add("--dagtest-cov-fail-under", type=percentage, metavar="N", help="fail if DAG coverage is under N percent")
-    add("--dagtest-report", type=Path, metavar="DIR", help="write index.html, summary.md and runs.json there")
+from dagtest.scrubbing.scrubber import Scrubber
+from dagtest.session.session import Session
 
 
-def percentage(text: str) -> float:
-    if not 0 <= (number := float(text.removesuffix("%"))) <= 100:
-        raise argparse.ArgumentTypeError(f"{text} is not between 0 and 100")
-    return number
-
-
-def register(config: pytest.Config, harness: "Harness") -> None:
-    config.pluginmanager.register(_FileTests(harness))
+def register(config: pytest.Config, session: Session) -> None:
+    config.pluginmanager.register(_FileTests(session))
     option = config.option
     wanted = option.dagtest_cov or option.dagtest_cov_fail_under is not None or option.dagtest_report
     if wanted and not option.collectonly:
-        config.pluginmanager.register(_Sender(harness))
+        config.pluginmanager.register(_Sender(session))
         if not hasattr(config, "workerinput"):
-            config.pluginmanager.register(_Receiver(config, harness))
+            config.pluginmanager.register(_Receiver(config, session))
 
 
 class _FileTests:
-    def __init__(self, harness: "Harness") -> None:
-        self._harness = harness
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._found: dict[Path, list[Any]] = {}
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "dagtest_file" in metafunc.fixturenames:
-            from dagtest.engine.inspection import dag_files
-
-            project = self._harness.project
-            if not (paths := dag_files(self._harness.loader)):
+            project = self._session.project
+            if not (paths := self._session.parser.dag_files()):
                 pytest.fail(f"There is no DAG file in {project.dags}.", pytrace=False)
             metafunc.parametrize("dagtest_file", paths, ids=project.relative)
 
@@ -58,7 +43,7 @@ class _FileTests:
         """What `dagtest check` finds in this test's file. The whole folder is checked once, for the first such test."""
         from dagtest.checks import check_project
 
-        project = self._harness.project
+        project = self._session.project
         self._found = self._found or {project.root / file.file: file.findings for file in check_project(project).files}
         findings = self._found[dagtest_file]
         request.node.user_properties += [("dagtest_annotation", each.annotation(project.root)) for each in findings]
@@ -74,16 +59,13 @@ class _FileTests:
 class _Sender:
     """Puts each test's record on its last pytest report, which xdist carries to the controller from any machine."""
 
-    def __init__(self, harness: "Harness") -> None:
-        self._harness = harness
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._outcome, self._message = "passed", ""
-        self._sent = harness.runs
+        self._sent = session.runs
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        from dagtest.recording.scrub import Scrubber
-        from dagtest.report.records import Recorder
-
         report = yield
         if report.when == "setup":
             self._outcome, self._message = "passed", ""
@@ -91,16 +73,16 @@ class _Sender:
             if report.failed:
                 crash = getattr(report.longrepr, "reprcrash", None)
                 self._outcome = "failed" if report.when == "call" else "error"
-                # The harness knows only the secrets of runs, and this may be a unit test.
+                # The session knows only the secrets of runs, and this may be a unit test.
                 self._message = Scrubber.from_environ(os.environ).text(crash.message if crash else report.longreprtext)
             elif hasattr(report, "wasxfail"):
                 self._outcome = "xfailed" if report.skipped else "xpassed"
             elif report.skipped:
                 self._outcome = "skipped"
         if report.when == "teardown":
-            recorder = Recorder(self._harness.scrubber, self._harness.project.root)
-            # A test that was skipped never started, and the harness still holds the runs of the one before.
-            runs, self._sent = [] if self._harness.runs is self._sent else self._harness.runs, self._harness.runs
+            recorder = Recorder(self._session.scrubber, self._session.project.root)
+            # A test that was skipped never started, and the session still holds the runs of the one before.
+            runs, self._sent = [] if self._session.runs is self._sent else self._session.runs, self._session.runs
             report.dagtest_record = json.dumps(recorder.test(item.nodeid, self._outcome, self._message, runs))
         return report
 
@@ -108,8 +90,8 @@ class _Sender:
 class _Receiver:
     """Gathers the records, and turns them into coverage and the report at the end."""
 
-    def __init__(self, config: pytest.Config, harness: "Harness") -> None:
-        self._config, self._harness = config, harness
+    def __init__(self, config: pytest.Config, session: Session) -> None:
+        self._config, self._session = config, session
         self._tests: dict[str, dict[str, Any]] = {}
         self._lines: list[str] = []
         self._fault = ""
@@ -123,9 +105,7 @@ class _Receiver:
     def pytest_collectreport(self, report: pytest.CollectReport | pytest.TestReport) -> None:
         """A test file that did not import, or a worker that crashed, is a failure too."""
         if report.failed:
-            from dagtest.report.records import Recorder
-
-            recorder = Recorder(self._harness.scrubber, self._harness.project.root)
+            recorder = Recorder(self._session.scrubber, self._session.project.root)
             self._tests[report.nodeid] = recorder.test(report.nodeid, "error", report.longreprtext, [])
 
     @pytest.hookimpl(tryfirst=True)
@@ -140,7 +120,7 @@ class _Receiver:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def _finish(self) -> None:
-        from dagtest.report import coverage, files, records
+        from dagtest.report import files  # Jinja is slow to import.
 
         option = self._config.option
         report = records.document(self._shapes(), [self._tests[name] for name in sorted(self._tests)])
@@ -156,8 +136,8 @@ class _Receiver:
 
     def _shapes(self) -> list[DagShape]:
         """A file that does not import stands as one task that never ran, or 100% would hide it."""
-        project, shapes = self._harness.project, self._harness.shapes()
-        broken = {project.relative(project.dags / name) for name in self._harness.dag_bag().import_errors}
+        project, shapes = self._session.project, self._session.shapes()
+        broken = {project.relative(project.dags / name) for name in self._session.dag_bag().import_errors}
         broken -= {run["shape"]["file"] for test in self._tests.values() for run in test["runs"]}
         stand_in = {"does not import": TaskShape("", [], "", False, [])}
         return [*shapes, *(DagShape(file, file, "", stand_in) for file in broken)]

@@ -8,8 +8,7 @@ from dagtest.report.records import Record, shape_of
 
 @dataclass
 class Coverage:
-    tasks: dict[str, str] = field(default_factory=dict)
-    """For each task: "ran", "stubbed" or "missed"."""
+    tasks: dict[str, str] = field(default_factory=dict)  # For each task: "ran", "stubbed" or "missed".
     ways: dict[tuple[str, str], bool] = field(default_factory=dict)
     """For each task and way out of it, whether it was taken."""
 
@@ -24,9 +23,7 @@ class Coverage:
             for each in task["instances"] or [task]:
                 if each["ran"]:
                     self.tasks[task_id] = "ran"
-                    self.ways.update(
-                        {(task_id, way): True for way in each["ways_taken"] if (task_id, way) in self.ways}
-                    )
+                    self.ways |= {(task_id, way): True for way in each["ways_taken"] if (task_id, way) in self.ways}
                 elif each["stubbed"] and self.tasks[task_id] == "missed":
                     self.tasks[task_id] = "stubbed"
 
@@ -78,6 +75,4 @@ def rows(dags: Mapping[str, Coverage]) -> list[tuple[str, ...]]:
 def lines(dags: Mapping[str, Coverage]) -> Iterable[str]:
     table = rows(dags)
     width = max(len(row[0]) for row in table)
-    return (
-        f"{name:{width}} {tasks:>9} {ways:>9} {cover:>6}  {rest}".rstrip() for name, tasks, ways, cover, rest in table
-    )
+    return (f"{name:{width}} {ran:>9} {ways:>9} {cover:>6}  {rest}".rstrip() for name, ran, ways, cover, rest in table)

@@ -1,7 +1,7 @@
 """The differences between two reports, as indented lines."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -28,15 +28,11 @@ def differences(a: Record, b: Record) -> list[str]:
     before, after = _numbered(a["tests"], "name"), _numbered(b["tests"], "name")
     # A test that runs no DAG says nothing about the pipelines by coming or going.
     both = before.keys() & after.keys()
-    before, after = (
-        {name: test for name, test in side.items() if test["runs"] or name in both} for side in (before, after)
-    )
+    before, after = ({name: t for name, t in side.items() if t["runs"] or name in both} for side in (before, after))
     return [*_pairs("DAG", a["dags"], b["dags"], _shapes), *_pairs("test", before, after, tests)]
 
 
-def _pairs(
-    noun: str, a: Mapping[str, Any], b: Mapping[str, Any], compare: Callable[[Any, Any], Iterable[str]]
-) -> Iterator[str]:
+def _pairs(noun: str, a: Record, b: Record, compare: Callable[[Any, Any], Iterable[str]]) -> Iterator[str]:
     for name in {**a, **b}:
         if name not in a or name not in b:
             yield f"{'-' if name in a else '+'} {noun} {name}"
@@ -57,9 +53,7 @@ def _shapes(a: Record, b: Record) -> Iterator[str]:
     yield from _values("schedule", a["schedule"], b["schedule"])
     settings = ("operator", "trigger_rule", "mapped")
     yield from _pairs("task", a["tasks"], b["tasks"], partial(_fields, settings, runs=None))
-    edges = [
-        {f"{name} -> {to}": 0 for name, task in side["tasks"].items() for to in task["downstream"]} for side in (a, b)
-    ]
+    edges = [{f"{name} -> {to}": 0 for name, t in side["tasks"].items() for to in t["downstream"]} for side in (a, b)]
     yield from _pairs("edge", edges[0], edges[1], lambda *_: ())
 
 
@@ -101,10 +95,8 @@ def _requests(a: list[Record], b: list[Record], runs: Runs) -> Iterator[str]:
             yield from _fields(("method", "url", "body", "status"), old, fresh, runs, f"request {steady(old['url'])} ")
         return
     for sign, some in ("-", gone), ("+", new):
-        bodies = ("" if each["body"] is None else f" {_window(steady(each['body']), 0)}" for each in some)
-        texts = Counter(
-            f"{each['method']} {steady(each['url'])}{body}" for each, body in zip(some, bodies, strict=True)
-        )
+        bodies = ["" if each["body"] is None else f" {_window(steady(each['body']), 0)}" for each in some]
+        texts = Counter(f"{each['method']} {steady(each['url'])}{bodies[at]}" for at, each in enumerate(some))
         yield from (f"{sign} request {text}{f' ({n} times)' if n > 1 else ''}" for text, n in texts.items())
 
 
@@ -135,6 +127,4 @@ def _values(path: str, a: Any, b: Any, runs: Runs | None = None) -> Iterator[str
 
 
 def _window(text: str, start: int) -> str:
-    return (
-        ("..." if start else "") + text[start : start + WIDEST_VALUE] + ("..." if text[start + WIDEST_VALUE :] else "")
-    )
+    return "..." * bool(start) + text[start : start + WIDEST_VALUE] + "..." * (len(text) > start + WIDEST_VALUE)

@@ -4,40 +4,27 @@ import json
 import re
 import secrets
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jinja2
 
 from dagtest.errors import DagtestError
 from dagtest.report import coverage, graph
 from dagtest.report.records import Record, Recorder, document, shape_of
-from dagtest.results import DagShape, Run
-
-if TYPE_CHECKING:
-    from dagtest.recording.scrub import Scrubber
+from dagtest.results import Run
 
 LONGEST_TEXT = 50_000
 # GitHub drops a job summary of more than 1 MiB.
 LONGEST_SUMMARY = 900_000
 
 
-def write_runs(
-    directory: Path,
-    shapes: Iterable[DagShape],
-    runs: Mapping[str, list[Run]],
-    scrubber: "Scrubber",
-    root: Path | None = None,
-) -> None:
-    """Write the report of runs that no test made, each list under its title. `root` is the project's."""
-    recorder = Recorder(scrubber, root)
-    tests = []
-    for title, some in runs.items():
-        failed = any(each.failed for run in some for each in (run, *run.triggered))
-        tests.append(recorder.test(title, "failed" if failed or not some else "passed", "", some))
-    write(directory, document(shapes, tests))
+def write_runs(directory: Path, title: str, runs: list[Run], recorder: Recorder) -> None:
+    """Write the report of runs that no test made."""
+    every = [each for run in runs for each in (run, *run.triggered)]
+    outcome = "passed" if every and not any(each.failed for each in every) else "failed"
+    write(directory, document([each.shape for each in every], [recorder.test(title, outcome, "", runs)]))
 
 
 def write(directory: Path, report: Record) -> None:
@@ -45,11 +32,8 @@ def write(directory: Path, report: Record) -> None:
     summary = _TEMPLATES.get_template("summary.md.jinja").render(view).encode(errors="backslashreplace")
     if len(summary) > LONGEST_SUMMARY:
         summary = summary[:LONGEST_SUMMARY].rpartition(b"\n<details")[0] + b"\nThe rest is in index.html.\n"
-    files = {
-        "runs.json": json.dumps(report, indent=1).encode() + b"\n",
-        "index.html": _TEMPLATES.get_template("index.html.jinja").render(view).encode(errors="backslashreplace"),
-        "summary.md": summary,
-    }
+    page = _TEMPLATES.get_template("index.html.jinja").render(view).encode(errors="backslashreplace")
+    files = {"runs.json": json.dumps(report, indent=1).encode() + b"\n", "index.html": page, "summary.md": summary}
     try:
         directory.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
@@ -68,17 +52,10 @@ def _view(report: Record) -> Record:
             # The runs of DAGs that tests built are kept together, under no id.
             runs[run["dag_id"] if shape_of(run, report)["file"] else None].append((test, run))
     broken = Counter(run["dag_id"] for test in failures for run in test["runs"])
-    return {
-        "report": report,
-        "outcomes": Counter(test["outcome"] for test in report["tests"]),
-        "failures": failures,
-        "broken": broken,
-        "runs": runs,
-        "covered": covered,
-        "table": coverage.rows(covered),
-        "dag_ids": sorted(covered, key=lambda dag_id: (not broken[dag_id], coverage.percent([covered[dag_id]]))),
-        "nonce": secrets.token_hex(),
-    }
+    worst_first = sorted(covered, key=lambda dag_id: (not broken[dag_id], coverage.percent([covered[dag_id]])))
+    view = {"report": report, "failures": failures, "broken": broken, "runs": runs, "covered": covered}
+    view["outcomes"] = Counter(test["outcome"] for test in report["tests"])
+    return view | {"table": coverage.rows(covered), "dag_ids": worst_first, "nonce": secrets.token_hex()}
 
 
 def _shown(value: Any) -> str:
@@ -105,12 +82,7 @@ def _code(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else text and f"`{text}`"
 
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("dagtest.report"),
-    autoescape=jinja2.select_autoescape(["html.jinja"]),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
+_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("dagtest.report"), trim_blocks=True, lstrip_blocks=True)
+_TEMPLATES.autoescape, _TEMPLATES.undefined = jinja2.select_autoescape(["html.jinja"]), jinja2.StrictUndefined
 _TEMPLATES.globals.update(draw=graph.draw, shape_of=shape_of, percent=coverage.percent)
 _TEMPLATES.filters.update(shown=_shown, duration=_duration, seconds_after=_seconds_after, code=_code, label=graph.label)

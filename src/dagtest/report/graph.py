@@ -19,10 +19,8 @@ BEND_BUDGET = 5000
 class Drawing:
     width: int
     height: int
-    boxes: dict[str, tuple[int, int, int]]
-    """Each task's left, top and width."""
-    paths: dict[tuple[str, str], str]
-    """Each edge as an SVG path."""
+    boxes: dict[str, tuple[int, int, int]]  # Each task's left, top and width.
+    paths: dict[tuple[str, str], str]  # Each edge as an SVG path.
 
 
 def draw(shape: Record) -> Drawing:
@@ -76,9 +74,7 @@ def _draw(tasks: tuple[tuple[str, tuple[str, ...]], ...]) -> Drawing:
             x, y = right, level
         paths[source, target] = path
     spots = {task_id: sides(vertex) for task_id, vertex in vertices.items()}
-    return Drawing(
-        width=max((right for _, right, _ in spots.values()), default=0) + MARGIN,
-        height=round(max((view.xy[0] - top for view in placed), default=0) + HEIGHT / 2 + MARGIN),
-        boxes={task_id: (left, y - HEIGHT // 2, right - left) for task_id, (left, right, y) in spots.items()},
-        paths=paths,
-    )
+    width = max((right for _, right, _ in spots.values()), default=0) + MARGIN
+    height = round(max((view.xy[0] - top for view in placed), default=0) + HEIGHT / 2 + MARGIN)
+    boxes = {task_id: (left, y - HEIGHT // 2, right - left) for task_id, (left, right, y) in spots.items()}
+    return Drawing(width, height, boxes, paths)

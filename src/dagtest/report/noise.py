@@ -14,26 +14,23 @@ _EPOCH = r"[12]\d{9}(?:\d{3}){0,3}(?:\.\d+)?"
 _TEMPORARY = r"/tmp/[\w.-]*(?![\d_]{8})[a-z\d_]{8}(?![\w-])"
 # These may be noise or not: only the other side's value tells.
 _DOUBTFUL = re.compile(rf"({_TEMPORARY}|(?<![\d.])(?:{_MOMENT}|{_EPOCH})(?!\d))")
-_MASKS = [
-    (re.compile(pattern), mask)
-    for pattern, mask in {
-        rf"(?:manual|scheduled|backfill|[a-z]{{5,8}}_triggered)__{_MOMENT}(?:_[A-Za-z\d]{{8}}\b)?": "<run id>",
-        r"(?i)[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}": "<id>",
-        r"(?<![\da-f])[\da-f]{12}4[\da-f]{3}[89ab][\da-f]{15}(?![\da-f])": "<id>",
-        r"(?<=--)(?:[\da-f]{32}|<id>)": "<boundary>",
-        r"(?<= at )0x[\da-f]+": "<address>",
-        r"\b(localhost|127\.0\.0\.1):[3-6]\d{4}\b": r"\1:<port>",
-        r"/tmp/pytest-of-[^/]+/pytest-\d+(?:/popen-gw\d+)?/[\w.-]+": "<tmp>",
-        r"\btmp(?:\.[A-Za-z\d]{10}|[a-z\d_]{8})\b": "<tmp>",
-    }.items()
-]
+_MASKS = {
+    rf"(?:manual|scheduled|backfill|[a-z]{{5,8}}_triggered)__{_MOMENT}(?:_[A-Za-z\d]{{8}}\b)?": "<run id>",
+    r"(?i)[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}": "<id>",
+    r"(?<![\da-f])[\da-f]{12}4[\da-f]{3}[89ab][\da-f]{15}(?![\da-f])": "<id>",
+    r"(?<=--)(?:[\da-f]{32}|<id>)": "<boundary>",
+    r"(?<= at )0x[\da-f]+": "<address>",
+    r"\b(localhost|127\.0\.0\.1):[3-6]\d{4}\b": r"\1:<port>",
+    r"/tmp/pytest-of-[^/]+/pytest-\d+(?:/popen-gw\d+)?/[\w.-]+": "<tmp>",
+    r"\btmp(?:\.[A-Za-z\d]{10}|[a-z\d_]{8})\b": "<tmp>",
+}
 
 
 def steady(value: Any) -> str:
     """`value` as one line of JSON, with its ids and temporary names masked."""
     text = json.dumps(value, sort_keys=True, ensure_ascii=False)
-    for pattern, mask in _MASKS:
-        text = pattern.sub(mask, text)
+    for pattern, mask in _MASKS.items():
+        text = re.sub(pattern, mask, text)
     return text
 
 

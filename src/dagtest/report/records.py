@@ -9,16 +9,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from datetime import date, time
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dagtest.errors import DagtestError
 from dagtest.results import DagShape, Run, TaskRun
-
-if TYPE_CHECKING:
-    from dagtest.recording.scrub import Scrubber
+from dagtest.scrubbing.scrubber import Scrubber
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 40
+_OF_A_RUN = ("dag_id", "run_type", "state", "failed", "logical_date", "data_interval", "callbacks")
+_OF_A_TASK = ("name", "state", "tries", "ran", "stubbed", "ways_taken", "callbacks")
 
 Record = dict[str, Any]
 
@@ -26,7 +26,7 @@ Record = dict[str, Any]
 class Recorder:
     """Makes records that hold no secret, and no folder that is particular to this checkout or this process."""
 
-    def __init__(self, scrubber: "Scrubber", root: Path | None = None) -> None:
+    def __init__(self, scrubber: Scrubber, root: Path | None = None) -> None:
         self._scrubber = scrubber
         self._folders = {tempfile.gettempdir(): "/tmp"} | ({str(root): "<project>"} if root else {})
         longest_first = "|".join(map(re.escape, sorted(self._folders, key=len, reverse=True)))
@@ -34,27 +34,17 @@ class Recorder:
 
     def test(self, name: str, outcome: str, message: str, runs: Iterable[Run]) -> Record:
         flat = [(each, None if each is run else run.dag_id) for run in runs for each in (run, *run.triggered)]
-        return {
-            "name": self._text(name),
-            "outcome": outcome,
-            "message": self._text(message),
-            "runs": [self._run(run, cause) for run, cause in flat],
-        }
+        records = [self._run(run, cause) for run, cause in flat]
+        return {"name": self._text(name), "outcome": outcome, "message": self._text(message), "runs": records}
 
     def _run(self, run: Run, cause: str | None) -> Record:
         in_order = dict.fromkeys([*run.order, *run.tasks])
         return {
-            "dag_id": run.dag_id,
-            "run_type": run.run_type,
+            **{name: self._plain(getattr(run, name)) for name in _OF_A_RUN},
             "triggered_by": cause,
-            "state": run.state,
-            "failed": run.failed,
             "reason": self._text(run.reason),
-            "logical_date": self._plain(run.logical_date),
-            "data_interval": self._plain(run.data_interval),
             "started": run.started.isoformat(),
             "elapsed": run.elapsed.total_seconds(),
-            "callbacks": run.callbacks,
             "requests": self._plain([request for request in run.requests if request.task_id is None]),
             "shape": dataclasses.asdict(run.shape),
             "tasks": {name: self._task(run.tasks[name]) for name in in_order if name in run.tasks},
@@ -64,13 +54,7 @@ class Recorder:
         xcoms = {key: value for key, value in task.xcoms.items() if key != "return_value"}
         raw = {"output": task.output, "xcoms": xcoms, "rendered": task.rendered, "emails": task.emails}
         return {
-            "name": task.name,
-            "state": task.state,
-            "tries": task.tries,
-            "ran": task.ran,
-            "stubbed": task.stubbed,
-            "ways_taken": task.ways_taken,
-            "callbacks": task.callbacks,
+            **{name: getattr(task, name) for name in _OF_A_TASK},
             "spans": self._plain(task.spans),
             **{name: self._scrubber.data(self._plain(value)) for name, value in raw.items()},
             "requests": self._plain(task.requests),

@@ -7,14 +7,14 @@ from datetime import timedelta
 
 from dagtest.results import FAILED_STATES, Run, TaskRun
 
-_MOST_ROWS, _MOST_TRACEBACKS, _LOG_LINES = 20, 3, 12
+_MOST_ROWS, _MOST_ERRORS, _LOG_LINES = 20, 3, 12
 _COLOURS = {"success": "green", "failed": "bold red", "upstream_failed": "yellow", "skipped": "dim"}
 
 
 def failure_text(run: Run) -> str | None:
     """Why a test of this run fails, or None if it does not."""
     parts = [_failure(each, each is run) for each in (run, *run.triggered) if each.failed]
-    return "\n\n".join(filter(None, [*parts[:_MOST_TRACEBACKS], run.unused_note])) if parts else None
+    return "\n\n".join(filter(None, [*parts[:_MOST_ERRORS], run.unused_note])) if parts else None
 
 
 def show(run: Run) -> None:
@@ -39,16 +39,14 @@ def show(run: Run) -> None:
 def _failure(run: Run, is_root: bool) -> str:
     tasks = list(_instances(run))
     failed = [task for task in tasks if task.state == "failed"]
-    names = ", ".join(repr(task.name) for task in failed[:_MOST_TRACEBACKS]) + ", ..." * (
-        len(failed) > _MOST_TRACEBACKS
-    )
+    names = ", ".join([repr(task.name) for task in failed[:_MOST_ERRORS]] + ["..."] * bool(failed[_MOST_ERRORS:]))
     subject = f"{'DAG' if is_root else 'The triggered DAG'} {run.dag_id!r}"
     heading = f"{subject} failed{f' in {names}' * bool(failed)}. {run.reason}"
     shown = tasks if len(tasks) <= _MOST_ROWS else sorted(tasks, key=_how_bad)[: _MOST_ROWS // 2]
     lines = [heading.rstrip(), "", *_table(shown)]
     if rest := Counter(task.state for task in tasks) - Counter(task.state for task in shown):
         lines.append(f"  and {', '.join(f'{count} {state}' for state, count in rest.most_common())}")
-    for task in failed[:_MOST_TRACEBACKS]:
+    for task in failed[:_MOST_ERRORS]:
         lines += ["", f"{task.name}:", task.traceback or "Its state was set to failed."]
         if log := task.log.strip().splitlines()[-_LOG_LINES:]:
             lines += ["The end of its log:", *(f"  {line:.300}" for line in log)]

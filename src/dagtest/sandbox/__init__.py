@@ -1,1 +1,1 @@
-"""What keeps a run away from the real world: environment, database, clock and network."""
+"""What keeps DAG code away from the real clock, network, files and process."""

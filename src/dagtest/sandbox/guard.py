@@ -1,138 +1,121 @@
-"""Sees every way in which this process opens a connection: Python's sockets, and the drivers written in C."""
+"""Knows whether DAG code is running and whose it is, and keeps what it was stopped from doing."""
 
+import contextvars
 import os
-import re
-import socket
-import sys
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
-from urllib.parse import urlsplit
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Literal, Self
 
-from dagtest.recording.clients import wrap_when_imported
+from dagtest.errors import DagtestError
+from dagtest.results import Email, Request
+from dagtest.sandbox.environment import laid_over
+from dagtest.sandbox.hosts import AllowedHosts, show
+from dagtest.scrubbing.scrubber import Scrubber
 
-Address = tuple[str, int | None]
+Mode = Literal["replay", "record", "live"]
 
+_PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
+_entered: list["Guard"] = []
+# A thread that DAG code started stays DAG code: in a later run, and when it outlives its own.
+_dag_threads: weakref.WeakKeyDictionary[threading.Thread, "Guard"] = weakref.WeakKeyDictionary()
 
-class Guard(Protocol):
-    """Each check raises DagtestError, or returns."""
-
-    def check_lookup(self, host: str, port: int | None) -> None: ...
-    def check_connection(self, host: str, port: int | None, through: str = "") -> None: ...
-
-
-_SENDS = frozenset({"socket.connect", "socket.sendto", "socket.sendmsg"})
-_EVENTS = _SENDS | {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"}
-
-
-def hook(current: Callable[[], Guard | None]) -> None:
-    """`current` gives None unless DAG code is running."""
-
-    def audit(event: str, args: tuple[Any, ...]) -> None:
-        if event in _EVENTS and (guard := current()):
-            if event in _SENDS:
-                check(guard, *args)
-            elif args[0]:
-                guard.check_lookup(os.fsdecode(args[0]), _port(args[1]) if args[1:] else None)
-
-    def check(guard: Guard, sock: socket.socket, address: Any) -> None:
-        if sock.family in (socket.AF_INET, socket.AF_INET6) and isinstance(address, tuple):
-            guard.check_connection(os.fsdecode(address[0]), address[1])
-        elif sock.family == socket.AF_UNIX and address:
-            path = os.fsdecode(address)
-            guard.check_connection("@" + path[1:] if path[0] == "\0" else os.path.abspath(path), None)  # noqa: PTH100
-
-    def connect(wrapped: Any, sock: socket.socket, args: Any, kwargs: Any) -> Any:
-        # Python looks the name up before it raises the audit event, and a name that is not found never gets that far.
-        if args and (guard := current()):
-            check(guard, sock, args[-1])
-        return wrapped(*args, **kwargs)
-
-    def driver(name: str, addresses: Callable[..., Iterator[Address]]) -> Callable[..., Any]:
-        def wrapper(wrapped: Any, instance: Any, args: Any, kwargs: Any) -> Any:
-            if guard := current():
-                for host, port in addresses(*args, **kwargs):
-                    guard.check_connection(host, port, through=name.partition(".")[0])
-            return wrapped(*args, **kwargs)
-
-        return wrapper
-
-    sys.addaudithook(audit)
-    for method in ("connect", "connect_ex", "sendto"):
-        wrap_when_imported("socket", f"socket.{method}", connect)
-    for module, name, addresses in _DRIVERS:
-        wrap_when_imported(module, name, driver(module, addresses))
+sending_http = contextvars.ContextVar("sending_http", default=False)
+"""Set while a real HTTP request is under way that may go out."""
 
 
-def _port(value: object) -> int | None:
-    return int(str(value)) if str(value).isdigit() else None
+@dataclass
+class Caller:
+    """A task, a callback or a parse, with the lists in which what it does is noted."""
+
+    name: str
+    task_id: str | None = None
+    requests: list[Request] = field(default_factory=list)
+    emails: list[Email] = field(default_factory=list)
 
 
-def _host_and_port(text: str, default: int | None) -> Address:
-    found = re.fullmatch(r"\[?(.*?)\]?(?:[:,](\d+))?", text.strip(), re.DOTALL)
-    assert found
-    return found[1], _port(found[2]) or default
+def current_guard() -> "Guard | None":
+    """None unless this thread runs DAG code."""
+    thread = threading.current_thread()
+    for guard in _entered[-1:]:
+        return None if thread in guard.bystanders else guard
+    return _dag_threads.get(thread)
 
 
-def _libpq(given: dict[str, Any]) -> Iterator[Address]:
-    def setting(name: str) -> str:
-        return str(given.get(name) or os.environ.get(f"PG{name.upper()}", ""))
-
-    hosts = setting("hostaddr") or setting("host") or (setting("service") and f"service {setting('service')}")
-    ports = setting("port").split(",")
-    for index, host in enumerate(hosts.split(",")):
-        port = _port(ports[min(index, len(ports) - 1)]) or 5432
-        yield (host, port) if host[:1] not in "/" else (f"{host or '/var/run/postgresql'}/.s.PGSQL.{port}", None)
+def network_guard() -> "Guard | None":
+    """None also in a live run, which may reach anything."""
+    return guard if (guard := current_guard()) and guard.mode != "live" else None
 
 
-def _psycopg2(dsn: str, *args: Any, **options: Any) -> Iterator[Address]:
-    return _libpq(sys.modules["psycopg2.extensions"].parse_dsn(dsn))
+class Guard:
+    """Entered round one parse or one run."""
+
+    def __init__(self, mode: Mode, scrubber: Scrubber, hosts: Sequence[str], caller: Callable[[], Caller]) -> None:
+        self.mode, self.scrubber, self.caller = mode, scrubber, caller
+        self.allowed = AllowedHosts(hosts)
+        self.bystanders: set[threading.Thread] = set()  # The threads that were there before, which are the test's own.
+        self.violations: list[str] = []
+        self._reported: set[tuple[str, str]] = set()
+        self._pid = os.getpid()
+        self._from_forks: IO[bytes] | None = None
+
+    def __enter__(self) -> Self:
+        self._known_threads = {thread for thread in threading.enumerate() if thread not in _dag_threads}
+        self.bystanders = (_entered[-1].bystanders if _entered else self._known_threads) - {threading.current_thread()}
+        self._proxies = laid_over(dict.fromkeys(_PROXY_VARIABLES) | {"no_proxy": "*"} if self.mode == "replay" else {})
+        self._proxies.__enter__()
+        _entered.append(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _entered.remove(self)
+        self._proxies.__exit__(None, None, None)
+        for thread in set(threading.enumerate()) - self._known_threads:
+            _dag_threads[thread] = self
+        if file := self._from_forks:
+            self._from_forks = None
+            with file:
+                file.seek(0)
+                self.violations += dict.fromkeys(file.read().decode().split("\0")[:-1])
+
+    @property
+    def is_over(self) -> bool:
+        return self not in _entered
+
+    def expect_fork(self) -> None:
+        """A fork keeps this guard, but needs a way to tell of what it stops."""
+        if not self.is_over and not self._from_forks:
+            self._from_forks = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+
+    def check_lookup(self, host: str, port: int | None) -> None:
+        # asyncio looks names up on other threads, so while recording there is no telling which are for HTTP.
+        if not (self.mode == "record" or sending_http.get() or self.allowed.may_look_up(host)):
+            raise DagtestError(self.refuse(self.caller().name, show(host, port)))
+
+    def check_connection(self, host: str, port: int | None, through: str = "") -> None:
+        if not (sending_http.get() or self.allowed.may_reach(host, port)):
+            raise DagtestError(self.refuse(self.caller().name, show(host, port), through))
+
+    def refuse(self, who: str, address: str, through: str = "") -> str:
+        message = (
+            f"{who} tried to reach {address}{f' through {through}' * bool(through)}, and was stopped.\n"
+            "Only HTTP from Python is replayed or recorded. Mock the call, or give the task a result with `stubs`. "
+            f"If this is a service for tests, add {address} to dagtest_allow_hosts."
+        )
+        return self.report(who, address, lambda: self.scrubber.text(message))
+
+    def report(self, who: str, what: str, explain: Callable[[], str]) -> str:
+        """A retry or a poll says nothing new, so each violation is listed once, and only the first few in full."""
+        message = f"{who} was stopped from reaching {self.scrubber.text(what)}."
+        if (who, what) in self._reported or len(self._reported) >= 30:
+            return message
+        self._reported.add((who, what))
+        self.violations.append(message := explain() if len(self._reported) <= 5 else message)
+        if self._from_forks and os.getpid() != self._pid:
+            self._from_forks.write(message.encode(errors="replace") + b"\0")
+        return message
 
 
-def _psycopg(conninfo: str = "", **options: Any) -> Iterator[Address]:
-    given = {
-        name: value for name, value in options.items() if value and name in ("host", "hostaddr", "port", "service")
-    }
-    return _libpq(sys.modules["psycopg.conninfo"].conninfo_to_dict(conninfo) | given)
-
-
-def _grpc(target: str, *args: Any, **options: Any) -> Iterator[Address]:
-    if target.startswith("unix:"):
-        yield "/" + urlsplit(target).path.lstrip("/"), None
-    else:
-        yield from (_host_and_port(each, 443) for each in re.sub(r"^(dns|ipv[46]):(//.*/)?", "", target).split(","))
-
-
-def _mysql(host: str = "", *args: Any, port: int = 0, unix_socket: str = "", **options: Any) -> Iterator[Address]:
-    yield (unix_socket, None) if unix_socket else (host or "localhost", _port(port) or 3306)
-
-
-def _mssql(server: str = "", *args: Any, host: str = "", port: int = 0, **options: Any) -> Iterator[Address]:
-    yield _host_and_port(host or server or "localhost", _port(port) or 1433)
-
-
-def _odbc(text: str = "", *args: Any, **options: Any) -> Iterator[Address]:
-    given = {name.strip().lower(): value for name, value in [*re.findall(r"([^;=]+)=([^;]*)", text), *options.items()]}
-    if server := next((given[name] for name in ("server", "host", "hostname", "dsn") if name in given), None):
-        yield _host_and_port(str(server).removeprefix("tcp:"), _port(given.get("port")))
-
-
-def _kafka(config: dict[str, Any] | None = None, *args: Any, **options: Any) -> Iterator[Address]:
-    servers = ((config or {}) | options).get("bootstrap.servers", "")
-    yield from (_host_and_port(each.rpartition("://")[2], 9092) for each in servers.split(",") if each)
-
-
-_DRIVERS: list[tuple[str, str, Callable[..., Iterator[Address]]]] = [
-    ("psycopg2", "_connect", _psycopg2),
-    ("psycopg", "Connection.connect", _psycopg),
-    ("psycopg", "AsyncConnection.connect", _psycopg),
-    ("psycopg", "connect", _psycopg),
-    ("grpc._channel", "Channel.__init__", _grpc),
-    ("grpc.aio._channel", "Channel.__init__", _grpc),
-    ("MySQLdb.connections", "Connection.__init__", _mysql),
-    ("mysql.connector.connection_cext", "CMySQLConnection.connect", _mysql),
-    ("pymssql", "connect", _mssql),
-    ("pyodbc", "connect", _odbc),
-    ("confluent_kafka", "Producer", _kafka),
-    ("confluent_kafka", "Consumer", _kafka),
-    ("confluent_kafka.admin", "AdminClient.__init__", _kafka),
-]
+os.register_at_fork(before=lambda: guard.expect_fork() if (guard := current_guard()) else None)

@@ -42,13 +42,8 @@ class AllowedHosts:
         for entry in entries:
             if not entry.startswith(("/", "@")):
                 try:
-                    url = urlsplit(
-                        entry
-                        if "://" in entry
-                        else f"//[{entry}]"
-                        if entry.count(":") > 1 and "[" not in entry
-                        else f"//{entry}"
-                    )
+                    is_ipv6 = entry.count(":") > 1 and "[" not in entry
+                    url = urlsplit(entry if "://" in entry else f"//[{entry}]" if is_ipv6 else f"//{entry}")
                     self._ports.setdefault(_canonical(url.hostname or "?"), set()).add(url.port)
                 except ValueError:
                     raise DagtestError(f"dagtest_allow_hosts takes host or host:port, not {entry!r}.") from None

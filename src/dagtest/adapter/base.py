@@ -1,0 +1,135 @@
+"""What Airflow 2 and 3 have in common. `protocol.AirflowAdapter` says what each method is for."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from dagtest.adapter import logs
+from dagtest.adapter.dag_test import call_dag_test, catch_dag_test
+from dagtest.adapter.database import MetadataDatabase
+from dagtest.adapter.names import moved, moved_target
+from dagtest.adapter.protocol import ImportFile
+from dagtest.adapter.tracked import TrackedRun
+from dagtest.errors import BrokenDag
+from dagtest.patching import Patch, PatchGroup, mends, skips, swapped
+from dagtest.results import RunPlan
+from dagtest.tracebacks import own_traceback
+from dagtest.versions import since
+
+GuardParse = Callable[[Path], AbstractContextManager[Any]]
+
+_MET = "A DAG that is bagged again has met it already."
+_NO_POLICIES = PatchGroup(skips(f"airflow.settings:{name}", _MET) for name in ("dag_policy", "task_policy"))
+_REGISTRY = moved_target("DagContext.autoregistered_dags")
+_ALL_DAGS_MADE = Patch(_REGISTRY, "Airflow 3 drops a DAG that looks like another, unseen.", lambda made, _: made)
+
+
+class _MadeDags(list[tuple[Any, Any]]):
+    add = list.append
+
+
+class BaseAdapter:
+    DATE_OPTION: str  # What `dag.test()` calls the logical date.
+
+    def __init__(self, database: MetadataDatabase, guard_parse: GuardParse, dag_test: Callable[..., Any]) -> None:
+        self._database, self._guard_parse = database, guard_parse
+        self._import_file: ImportFile | None = None
+        self._bagged: dict[int, weakref.ref[Any]] = {}
+        BaseAdapter._load_file.apply(self)
+        catch_dag_test.apply_on_import(dag_test)
+
+    @mends("importlib.util:spec_from_loader")
+    def _load_file(self, make_spec: Callable[..., Any], name: str, loader: Any, **options: Any) -> Any:
+        """DagBag runs each file afresh under a name of its own, so no mock would reach it and no guard hold."""
+        if name.startswith("unusual_prefix_"):
+            execute, ours = loader.exec_module, self._import_file
+
+            def guarded(module: ModuleType) -> None:
+                with self._guard_parse(Path(module.__file__ or "")):
+                    execute(module)
+
+            loader.exec_module = (lambda module: ours(module, guarded)) if ours else guarded
+        return make_spec(name, loader, **options)
+
+    def start(self) -> None:
+        moved("DagContext")
+
+    def files_in(self, folder: Path) -> list[Path]:
+        from airflow.configuration import conf
+
+        syntax = conf.get("core", "dag_ignore_file_syntax")
+        found = moved("find_path_from_directory")(folder, ".airflowignore", syntax) if folder.is_dir() else []
+        return sorted(path for path in map(Path, found) if path.suffix in (".py", ".zip"))
+
+    def might_contain_dag(self, path: Path) -> bool:
+        from airflow.configuration import conf
+        from airflow.utils.file import might_contain_dag
+
+        options = {"conf": conf} if since(3, 4) else {}
+        safe_mode = conf.getboolean("core", "dag_discovery_safe_mode")
+        return path.suffix == ".zip" or might_contain_dag(str(path), safe_mode=safe_mode, **options)
+
+    def import_timeout(self, path: Path) -> float:
+        from airflow import settings
+
+        return settings.get_dagbag_import_timeout(str(path))
+
+    @contextmanager
+    def dag_bag(self, folder: Path, import_file: ImportFile) -> Iterator[Any]:
+        options = {"bundle_path": folder} if since(3) else {}
+        bag = moved("DagBag")(dag_folder=str(folder), collect_dags=False, **options)
+        with swapped(self, _import_file=import_file), logs.captured(), BaseAdapter._bag_dag.apply(self, to=bag):
+            yield bag
+
+    @mends(moved_target("DagBag.bag_dag"))
+    def _bag_dag(self, bag_dag: Callable[..., None], dag: Any, **options: Any) -> None:
+        """Cluster policies change a DAG in place, and a parse is kept, so each DAG must meet them only once."""
+        is_known = (seen := self._bagged.get(id(dag))) and seen() is dag
+        with _NO_POLICIES.apply() if is_known else contextlib.nullcontext():
+            bag_dag(dag=dag, **options)
+        self._bagged[id(dag)] = weakref.ref(dag)
+
+    @contextmanager
+    def dags_made_by(self, module_name: str) -> Iterator[list[Any]]:
+        dags, made = list[Any](), _MadeDags()
+        if "airflow" not in sys.modules:
+            yield dags
+            return
+        with swapped(moved("DagContext"), current_autoregister_module_name=module_name), _ALL_DAGS_MADE.apply(made):
+            yield dags
+        dags += sorted({id(dag): dag for dag, _ in made}.values(), key=lambda dag: dag.dag_id)
+
+    def serialize(self, dag: Any, *, validate: bool) -> dict[str, Any]:
+        return _serializer().to_dict(dag)["dag"] if validate else _serializer().serialize_dag(dag)
+
+    @contextmanager
+    def _serializing(self, dag: Any) -> Iterator[Any]:
+        try:
+            yield _serializer()
+        except Exception as error:
+            cause = own_traceback(error)
+            raise BrokenDag(f"DAG {dag.dag_id!r} does not serialize, so no scheduler would run it:\n{cause}") from None
+
+    def sample_dag(self) -> Any:
+        with moved("DAG")("dagtest_warm_up", start_date=datetime(2025, 1, 1, tzinfo=UTC), schedule="@daily") as dag:
+            step = moved("task")(lambda number: number + 1, task_id="step")
+            step(step(1))
+        return dag
+
+    def through_dag_test(self, dag: Any, plan: RunPlan, options: Any, play: Callable[[], TrackedRun]) -> Any:
+        from dagtest.adapter.rows import load_dag_run
+
+        options = {self.DATE_OPTION: plan.logical_date, **options}
+        return call_dag_test(dag, options, lambda session: load_dag_run(play(), session))
+
+
+def _serializer() -> Any:
+    from airflow.serialization import serialized_objects
+
+    return serialized_objects.DagSerialization if since(3, 2) else serialized_objects.SerializedDAG

@@ -1,0 +1,74 @@
+"""The in-memory SQLite database that stands in for Airflow's."""
+
+import sqlite3
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from dagtest.errors import DagtestError
+
+
+def stored_time(moment: datetime) -> str:
+    """As SQLAlchemy keeps a time in SQLite."""
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S.%f}"
+
+
+def read_time(text: str) -> datetime:
+    return datetime.fromisoformat(text).replace(tzinfo=UTC)
+
+
+class MetadataDatabase:
+    """Filled on first use, so a test that needs no database pays for none."""
+
+    def __init__(self, empty: Callable[[], sqlite3.Connection]) -> None:
+        self._empty = empty
+        self._kept: sqlite3.Connection | None = None
+        self.uri = "file:dagtest?mode=memory&cache=shared"
+        self.used = False  # Whether it may differ from what was last kept.
+        self.touched: defaultdict[str, dict[int, None]] = defaultdict(dict)
+        """The rows of watched tables that have changed, in order."""
+
+    @cached_property
+    def own(self) -> sqlite3.Connection:
+        """A connection for plain SQL. The database lives as long as it stays open."""
+        self._kept = self._empty()
+        connection = sqlite3.connect(self.uri, uri=True, check_same_thread=False, isolation_level=None)
+        self._kept.backup(connection)
+        connection.execute("PRAGMA foreign_keys=ON")
+        self.prepare(connection)
+        return connection
+
+    @property
+    def filled(self) -> bool:
+        return self._kept is not None
+
+    def prepare(self, connection: Any) -> None:
+        # Airflow reads in one session while it writes in another, and a database in memory has no WAL to allow that.
+        connection.cursor().execute("PRAGMA read_uncommitted=ON")
+        connection.create_function("dagtest_touch", 2, lambda table, row: self.touched[table].setdefault(row))
+
+    def watch(self, table: str, *columns: str) -> None:
+        """From now on, note in `touched` each row of `table` that comes, goes, or changes in one of `columns`."""
+        events = {"INSERT": "NEW", "DELETE": "OLD", f"UPDATE OF {', '.join(columns)}": "NEW"}
+        for event, row in events.items():
+            create = f"CREATE TRIGGER IF NOT EXISTS dagtest_{table}_{event[:6]} AFTER {event} ON {table}"
+            self.own.execute(f"{create} BEGIN SELECT dagtest_touch('{table}', {row}.rowid); END")
+
+    def keep(self) -> None:
+        """Make the present content what `restore` goes back to."""
+        if self.used and self._kept:
+            self.own.backup(self._kept)
+        self.used = False
+
+    def restore(self) -> None:
+        if self.used and self._kept:
+            from sqlalchemy.orm import close_all_sessions
+
+            close_all_sessions()
+            try:
+                self._kept.backup(self.own)
+            except sqlite3.OperationalError as error:
+                raise DagtestError(f"The test left a transaction open on Airflow's database: {error}") from None
+        self.used = False

@@ -1,0 +1,165 @@
+"""What a test has decided for some tasks: `stubs`, `fail`, and the one task of `run_task`."""
+
+import copy
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, Self
+
+from dagtest.adapter.names import is_a, moved, moved_target
+from dagtest.adapter.structure import BRANCHES, SHORT_CIRCUITS, arguments, is_mapped_operator
+from dagtest.errors import DagtestError, did_you_mean
+from dagtest.patching import mends
+from dagtest.results import TaskRun
+
+
+@dataclass
+class Overrides:
+    """For one DAG, by task id."""
+
+    stubs: dict[str, Any] = field(default_factory=dict)
+    fail: dict[str, Any] = field(default_factory=dict)
+    only: str | None = None
+    listed: set[str] = field(default_factory=set)  # Mapped tasks whose stub holds one result for each instance.
+
+    @classmethod
+    def for_dag(cls, dag: Any, stubs: Mapping[str, Any], fail: Mapping[str, Any], only: str | None = None) -> Self:
+        overrides = cls(_by_task_id(dag, stubs, "stubs"), _by_task_id(dag, fail, "fail"), only)
+        for task_id, errors in overrides.fail.items():
+            for error in errors if isinstance(errors, list | tuple) else [errors]:
+                if not issubclass(error if isinstance(error, type) else type(error), BaseException):
+                    raise DagtestError(f"fail takes an exception or a list of them for {task_id!r}, not {error!r}.")
+        if only is not None:
+            overrides._narrow_to(dag, only, stubs)
+        return overrides
+
+    def apply(self, task: Any, result: TaskRun) -> None:
+        """Change this try's copy of `task` to do what the test has decided, and note what that is."""
+        errors = self.fail.get(task.task_id)
+        if isinstance(errors, list | tuple):
+            errors = errors[result.tries - 1] if result.tries <= len(errors) else None
+        if errors is not None:
+            _replace_execute.apply(partial(_raise, errors), to=task)
+        elif task.task_id in self.stubs:
+            result.stubbed, value = True, self.stubs[task.task_id]
+            self._stub(task, value[result.map_index] if task.task_id in self.listed else value)
+        else:
+            result.ran = True
+
+    def _stub(self, task: Any, value: Any) -> None:
+        if self.only_feeds(task.task_id) or not is_a(task, *SHORT_CIRCUITS, *BRANCHES):
+            _replace_execute.apply(lambda _: value, to=task)
+        elif is_a(task, *SHORT_CIRCUITS):
+            _STUB_DECISION.apply(value, to=task)
+            _NO_ARGUMENTS.apply({}, to=task)
+        elif hasattr(task, "do_branch"):
+            _replace_execute.apply(lambda context: task.do_branch(context, value), to=task)
+        else:
+            _replace_execute.apply(lambda context: task.skip_all_except(context["ti"], value), to=task)
+
+    def only_feeds(self, task_id: str) -> bool:
+        """Whether the task is there only to hand its stub to the one task that runs."""
+        return self.only not in (None, task_id)
+
+    def operator_for(self, task: Any) -> Any:
+        """One that only feeds gets a copy with nothing to render, since the results that it takes do not exist."""
+        if self.only_feeds(task.task_id) and not is_mapped_operator(task):
+            task = copy.copy(task)
+            vars(task).update(template_fields=(), outlets=[])
+        return task
+
+    def prepare(self, scheduler_dag: Any) -> None:
+        """Make the scheduler send each overridden task to a worker, and under `run_task` whatever lies upstream."""
+        for task_id in {*self.stubs, *self.fail, *filter(None, [self.only])}:
+            task = scheduler_dag.task_dict[task_id]
+            changes: dict[str, Any] = {}
+            if task_id in self.stubs or task_id in self.fail:
+                changes |= {"_is_empty": False, "start_from_trigger": False, "start_trigger_args": None}
+            if self.only:
+                changes |= {"trigger_rule": "all_done", "depends_on_past": False, "wait_for_downstream": False}
+            for name, value in changes.items():
+                if isinstance(getattr(type(task), name, None), property) and is_mapped_operator(task):
+                    task.partial_kwargs[name] = value
+                elif hasattr(task, name):
+                    setattr(task, name, value)
+        if self.only:  # The tasks between it and the stubs are passed over, so it must wait for the stubs itself.
+            only = scheduler_dag.task_dict[self.only]
+            for task_id in self.stubs.keys() - {self.only}:
+                only.upstream_task_ids.add(task_id)
+                scheduler_dag.task_dict[task_id].downstream_task_ids.add(self.only)
+
+    def _narrow_to(self, dag: Any, only: str, stubs: Mapping[str, Any]) -> None:
+        if only not in dag.task_dict:
+            raise DagtestError(f"DAG {dag.dag_id!r} has no task {only!r}. {did_you_mean(only, dag.task_dict)}")
+        if only not in stubs:
+            self.stubs.pop(only, None)
+        for task_id in self.stubs.keys() & dag.task_dict[only].get_flat_relative_ids(upstream=False):
+            del self.stubs[task_id]
+        for task_id in list(self.stubs):
+            self._expand_for(dag.task_dict[task_id])
+        needed = {(only, source) for source in _argument_sources(dag.task_dict[only])}
+        for each in (only, *self.stubs):
+            needed |= {(each, source.task_id) for source in _expansion_sources(dag.task_dict[each])}
+        for user, source in sorted(needed):
+            if source not in self.stubs:
+                fix = f"Give it: stubs={{{source!r}: ...}}."
+                raise DagtestError(f"Task {user!r} takes the result of {source!r}, which does not run here. {fix}")
+
+    def _expand_for(self, task: Any) -> None:
+        """With nothing to expand over, a mapped task's stub is the list of its results. Make that many instances."""
+        results = self.stubs[task.task_id]
+        sources = [source for source in _expansion_sources(task) if source.task_id not in self.stubs]
+        if sources and isinstance(results, list):
+            self.listed.add(task.task_id)
+            for source, count in zip(sources, [len(results)] + [1] * len(sources), strict=False):
+                self.stubs[source.task_id] = [{}] * count
+                self._expand_for(source)
+
+
+def split_by_dag(entries: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
+    """`{"child:load": 1}` is for the triggered DAG `child`. Plain ids are for the DAG that is run, under ""."""
+    by_dag: dict[str, dict[str, Any]] = {}
+    for name, value in (entries or {}).items():
+        dag_id, _, pattern = str(name).rpartition(":")
+        by_dag.setdefault(dag_id, {})[pattern] = value
+    return by_dag
+
+
+@mends(moved_target("BaseOperator.execute"))
+def _replace_execute(function: Callable[[Any], Any], _: Any, context: Any, **__: Any) -> Any:
+    """A stub or a planned failure runs in its place."""
+    return function(context)
+
+
+def _gives(value: Any, *_: Any) -> Any:
+    """A stub steers a short circuit."""
+    return value
+
+
+_STUB_DECISION = mends(moved_target("ShortCircuitOperator.execute_callable"))(_gives)
+_NO_ARGUMENTS = mends(moved_target("ShortCircuitOperator.determine_kwargs"))(_gives)
+
+
+def _raise(error: Any, context: Any) -> None:
+    raise error if isinstance(error, type) else error.with_traceback(None)
+
+
+def _by_task_id(dag: Any, entries: Mapping[str, Any], option: str) -> dict[str, Any]:
+    chosen: dict[str, Any] = {}
+    for pattern, value in entries.items():
+        if not (matches := [task_id for task_id in dag.task_dict if fnmatchcase(task_id, pattern)]):
+            hint = did_you_mean(pattern, dag.task_dict)
+            raise DagtestError(f"{option} names {pattern!r}, which matches no task of DAG {dag.dag_id!r}. {hint}")
+        chosen |= {task_id: entries.get(task_id, value) for task_id in matches}  # An exact id beats a glob.
+    return chosen
+
+
+def _argument_sources(task: Any) -> set[str]:
+    values = [arguments(task).get(name) for name in task.template_fields]
+    return {source.task_id for source, _ in moved("XComArg").iter_xcom_references(values)}
+
+
+def _expansion_sources(task: Any) -> list[Any]:
+    mapped = [task] if is_mapped_operator(task) else []
+    return [source for each in (*mapped, *task.iter_mapped_task_groups()) for source in each.iter_mapped_dependencies()]

@@ -1,0 +1,104 @@
+"""All that the rest of dagtest may ask of Airflow. DAGs and tasks pass through as Airflow's own objects."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from datetime import datetime
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Protocol
+
+from dagtest.adapter.tracked import Limit, TrackedRun, TrackedTask
+from dagtest.results import RunPlan
+
+ImportFile = Callable[[ModuleType, Callable[[ModuleType], None]], None]
+"""Fills the module that DagBag has made for a file. It is also given DagBag's own way to do that."""
+
+
+class Scheduler(Protocol):
+    """Airflow's scheduler and metadata database, one decision at a time. It lives for one simulation."""
+
+    def create_run(self, dag: Any, plan: RunPlan, conf: Any, now: datetime, led_to: Mapping[int, list[int]]) -> int:
+        """Gives the DagRun's id. A run that it replaces takes with it those that it `led_to`."""
+
+    def track(self, run_id: int, dag: Any, parent: TrackedRun | None) -> TrackedRun: ...
+    def task_ids(self, run: TrackedRun) -> set[str]: ...
+    def pass_over(self, run: TrackedRun, task_ids: Iterable[str]) -> None: ...
+    def fail_runs(self, runs: Iterable[TrackedRun]) -> None: ...
+
+    # What has changed in the database since the last call.
+    def has_changes(self) -> bool: ...
+    def has_asset_events(self) -> bool: ...
+    def untracked_runs(self) -> list[tuple[int, str]]:
+        """The open ones, each with its DAG's id."""
+
+    def changed_runs(self) -> Iterator[TrackedRun]: ...
+    def changed_tasks(self) -> Iterator[tuple[TrackedTask, str | None]]:
+        """Each with the state that it had."""
+
+    # Tasks.
+    def consider(self, task: TrackedTask) -> None: ...
+    def has_tasks_to_consider(self) -> bool: ...
+    def schedule_ready_tasks(self) -> list[tuple[TrackedTask, datetime]]:
+        """Gives those that wait for a retry, each with the time of it."""
+
+    def limits_on(self, task: TrackedTask) -> list[Limit]: ...
+    def queue(self, task: TrackedTask, now: datetime) -> None: ...
+    def fail_for_dead_worker(self, task: TrackedTask) -> None: ...
+    def end_of_wait(self, task: TrackedTask) -> datetime | None:
+        """When a rescheduled task is due, or a deferred one times out."""
+
+    def time_out_wait(self, task: TrackedTask) -> None: ...
+    def has_a_deadline(self, task: TrackedTask) -> bool:
+        """Whether the wait that it is in would end without help."""
+
+    def why_waiting(self, task: TrackedTask) -> str | None: ...
+
+    # Runs. The last two give the request for the DAG's callback, if one is due.
+    def start_queued_runs(self) -> None: ...
+    def update_run(self, run: TrackedRun) -> Any: ...
+    def time_out_run(self, run: TrackedRun) -> Any: ...
+
+
+class Executor(Protocol):
+    """Starts a fiber for each piece of DAG code, and gives it its first turn."""
+
+    def start_task(self, task: TrackedTask) -> None: ...
+    def start_trigger(self, task: TrackedTask) -> None: ...
+    def start_callbacks(self, run: TrackedRun, request: Any) -> None: ...
+
+
+class AirflowAdapter(Hashable, Protocol):
+    """One for each process. Making it binds Airflow to the sandbox, and does not import Airflow."""
+
+    def start(self) -> None:
+        """Import Airflow now."""
+
+    # DAG files.
+    def files_in(self, folder: Path) -> list[Path]:
+        """Those that Airflow would look at, with `.airflowignore` applied."""
+
+    def might_contain_dag(self, path: Path) -> bool:
+        """False for a file that safe mode passes over."""
+
+    def import_timeout(self, path: Path) -> float:
+        """The seconds that Airflow gives a file, or 0 or less for no limit."""
+
+    def dag_bag(self, folder: Path, import_file: ImportFile) -> AbstractContextManager[Any]:
+        """An empty DagBag."""
+
+    def dags_made_by(self, module_name: str) -> AbstractContextManager[list[Any]]:
+        """Gives the DAGs that are made in the block, also those with no name and those that share an id."""
+
+    def serialize(self, dag: Any, *, validate: bool) -> dict[str, Any]:
+        """The DAG as the scheduler would get it. Raises what the DAG processor would."""
+
+    def sample_context(self, kind_of_run: str) -> dict[str, Any]: ...
+    def sample_dag(self) -> Any: ...
+
+    # Runs.
+    def store_dag(self, dag: Any) -> None: ...
+    def start_scheduler(self, pools: Mapping[str, int]) -> tuple[Scheduler, Any]:
+        """Also gives the installed version's subclass of `worker.Worker`."""
+
+    def through_dag_test(self, dag: Any, plan: RunPlan, options: Any, play: Callable[[], TrackedRun]) -> Any:
+        """Call `dag.test(**options)`, with `play` in place of its own run and loop. Gives the finished DagRun."""

@@ -1,0 +1,96 @@
+"""Asks Airflow which tasks are ready, but only about those whose answer can have changed."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any
+
+from airflow.utils.session import create_session
+
+from dagtest.adapter.names import moved_target
+from dagtest.adapter.rows import load_dag_run, load_tis
+from dagtest.adapter.structure import is_mapped_operator
+from dagtest.adapter.tracked import FINISHED, TrackedRun, TrackedTask
+from dagtest.patching import Patch, Target, skips
+from dagtest.versions import UNTESTED
+
+_WAITING = (None, "up_for_retry", "up_for_reschedule")
+# One success alone never settles these: they wait until everything upstream has finished.
+_PATIENT_RULES = ("all_success", "all_done", "none_failed", "none_failed_min_one_success", "none_skipped")
+_READY: Target = {(2,): "airflow.models.dagrun:DagRun._get_ready_tis", UNTESTED: None}
+_ASK_ABOUT_A_FEW = Patch(_READY, "It is called on a few tasks, in place of a pass over the run.", is_shortcut=True)
+_SETUPS = moved_target("SerializedBaseOperator.get_upstreams_only_setups")
+_NO_SETUPS = skips(_SETUPS, "It walks all that lies above each task, and most DAGs have none.", (), is_shortcut=True)
+
+
+class Readiness:
+    def __init__(self) -> None:
+        self._candidates: defaultdict[TrackedRun, dict[TrackedTask, None]] = defaultdict(dict)
+        self._affected: defaultdict[TrackedRun, dict[str, bool]] = defaultdict(dict)
+        """By task id: whether it may be settled although tasks above it are unfinished."""
+        self._asks_about_a_few = _ASK_ABOUT_A_FEW.is_open
+
+    def has_tasks_to_consider(self) -> bool:
+        return bool(self._candidates or self._affected)
+
+    def consider(self, task: TrackedTask) -> None:
+        self._candidates[task.run][task] = None
+
+    def _consider_all(self, run: TrackedRun) -> None:
+        for operator in run.scheduler_dag.tasks:
+            self._affected[run][operator.task_id] = False
+            if not run.setups and not is_mapped_operator(operator):
+                _NO_SETUPS.apply(to=operator)
+
+    def _consider_below(self, task: TrackedTask, runs: Iterable[TrackedRun]) -> None:
+        done, affected = task.serialized, self._affected[task.run]
+        for task_id in done.get_flat_relative_ids(upstream=False) if done.is_setup else done.downstream_task_ids:
+            affected[task_id] = affected.get(task_id, False) or task.state != "success"
+            for group in task.run.scheduler_dag.task_dict[task_id].iter_mapped_task_groups():
+                affected |= {member.task_id: True for member in group.iter_tasks()}
+        for run in runs:
+            if run is not task.run and run.dag_id == task.run.dag_id and run.state == "running":
+                self._affected[run] |= {each.task_id: True for each in run.scheduler_dag.tasks if each.depends_on_past}
+
+    def schedule_ready_tasks(self) -> list[tuple[TrackedTask, datetime]]:
+        for run, affected in self._affected.items():
+            for task_id, urgent in affected.items():
+                if urgent or not _must_wait(run, run.scheduler_dag.task_dict[task_id]):
+                    self._candidates[run] |= dict.fromkeys(run.tasks[task_id].values())
+        candidates, self._candidates, self._affected = self._candidates, defaultdict(dict), defaultdict(dict)
+        retries = []
+        for run, tasks in candidates.items():
+            waiting = [each for each in tasks if each.state in _WAITING and not each.has_worker]
+            if run.state == "running" and waiting:
+                waiting.sort(key=lambda each: (each.task_id, each.result.map_index))
+                with create_session() as session:
+                    retries += self._decide_for(run, waiting, session)
+        return retries
+
+    def _decide_for(self, run: TrackedRun, waiting: list[TrackedTask], session: Any) -> list[tuple[TrackedTask, Any]]:
+        if self._asks_about_a_few:
+            above = run.setups.union(*map(_judges_of, {each.task_id: each.serialized for each in waiting}.values()))
+            finished = [each for task_id in above for each in run.tasks[task_id].values() if each.state in FINISHED]
+            tis = load_tis([*waiting, *(each for each in finished if each.finished_ti is None)], session)
+            for each in finished:
+                each.finished_ti = each.finished_ti or tis[each]
+            dag_run, asked = load_dag_run(run, session), [tis[each] for each in waiting]
+            ready = dag_run._get_ready_tis(asked, [each.finished_ti for each in finished], session=session)[0]
+        else:
+            dag_run, tis = load_dag_run(run, session), load_tis(waiting, session)
+            ready = dag_run.task_instance_scheduling_decisions(session=session).schedulable_tis
+        late = [each for each in waiting if each.state == tis[each].state == "up_for_retry" and tis[each] not in ready]
+        dag_run.schedule_tis(ready, session=session)
+        return [(each, tis[each].next_retry_datetime()) for each in late]
+
+
+def _must_wait(run: TrackedRun, operator: Any) -> bool:
+    return operator.trigger_rule in _PATIENT_RULES and any(run.unfinished[each] for each in operator.upstream_task_ids)
+
+
+def _judges_of(operator: Any) -> set[str]:
+    """The tasks whose states Airflow's dependency rules read when they judge this one."""
+    judges = set(operator.upstream_task_ids)
+    for group in operator.iter_mapped_task_groups():
+        judges |= {each.task_id for each in (*group.iter_tasks(), *group.iter_mapped_dependencies())}
+    return judges

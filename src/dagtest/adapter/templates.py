@@ -1,0 +1,49 @@
+"""The templates and params of a DAG, read without running it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from dagtest.adapter.structure import arguments, is_mapped_operator
+
+
+def params(owner: Any) -> dict[str, Any]:
+    """The default of each param of a DAG or a task, without the cost of validating it."""
+    declared = {name: owner.params.get_param(name) for name in owner.params}
+    return {name: param.value if param.has_value else None for name, param in declared.items()}
+
+
+def templates(task: Any) -> Iterator[tuple[str, str]]:
+    """Each field's name with each text in it that Airflow would render."""
+    mapped = is_mapped_operator(task)
+    if not (task.operator_class if mapped else task).render_template_fields.__module__.startswith("airflow."):
+        return  # The operator renders in its own way, perhaps with more names.
+    expansions = [getattr(task, "expand_input", None), getattr(task, "op_kwargs_expand_input", None)]
+    classic, decorated = (getattr(each, "value", []) for each in expansions)
+    rows = [arguments(task), {"op_kwargs": decorated}, *(classic if isinstance(classic, list) else [classic])]
+    for field in task.template_fields:
+        value = [row.get(field) for row in rows if isinstance(row, dict)] if mapped else getattr(task, field, None)
+        yield from ((field, text) for text in _texts(value, set()))
+
+
+def run_kinds(dag: Any) -> list[str]:
+    """The kinds of run that the DAG gets. Any DAG can be triggered by hand."""
+    names = " ".join(base.__name__ for base in type(dag.timetable).__mro__)
+    if not dag.timetable.can_be_scheduled:
+        return ["manual"]
+    if "Partition" in names:
+        return ["partitioned", "manual"]
+    if "AssetTriggered" in names or "DatasetTriggered" in names:
+        return ["asset-triggered", *(["scheduled"] if "OrTime" in names else []), "manual"]
+    return ["scheduled", "manual"]
+
+
+def _texts(value: Any, seen: set[int]) -> Iterator[str]:
+    """As Airflow walks a field. What has `resolve` is a result of a task, a param or a literal."""
+    if isinstance(value, str):
+        yield value
+    elif id(value) not in seen and not hasattr(type(value), "resolve"):
+        seen = seen | {id(value)}
+        if not isinstance(value, dict | list | tuple | set):
+            value = [getattr(value, field, None) for field in getattr(type(value), "template_fields", ())]
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _texts(each, seen)

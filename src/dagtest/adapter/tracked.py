@@ -1,0 +1,108 @@
+"""dagtest's copy of the runs and task instances in the metadata database, with what it has seen them do."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
+from dagtest.results import Run, TaskRun
+from dagtest.sandbox.time.fibers import Fiber
+
+FINISHED = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
+UNDER_WAY = frozenset({"running", "deferred", "up_for_retry", "up_for_reschedule"})
+
+
+class Limit(NamedTuple):
+    """A task's share of one of the scheduler's limits on how much runs at once."""
+
+    name: str
+    scope: Hashable  # Tasks with the same name and scope share the limit.
+    most: float
+    amount: int = 1
+    counts_deferred: bool = False
+
+
+@dataclass(eq=False)
+class TrackedRun:
+    id: int
+    result: Run
+    run_id: str
+    due: datetime  # When a queued run may start.
+    parent: "TrackedRun | None" = None
+    timeout: timedelta | None = None
+    dag: Any = None  # As a worker has it.
+    scheduler_dag: Any = None  # As the scheduler has it, from its serialized form.
+    state: str = "new"
+    started: datetime | None = None
+    xcoms_are_known: bool = True  # Whether each of its XComs was pushed by the task that it belongs to.
+    has_mapped_tasks: bool = False
+    setups: frozenset[str] = frozenset()
+    tasks: defaultdict[str, dict[Any, "TrackedTask"]] = field(default_factory=lambda: defaultdict(dict))
+    """By task id, then by place."""
+    unfinished: Counter[str] = field(default_factory=Counter)
+    order: dict[str, None] = field(default_factory=dict)
+
+    @property
+    def dag_id(self) -> str:
+        return self.result.dag_id
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("queued", "running")
+
+    @property
+    def ancestors(self) -> list["TrackedRun"]:
+        """The run that started it, the one that started that, and so on."""
+        return [self.parent, *self.parent.ancestors] if self.parent else []
+
+    def all_tasks(self) -> Iterator["TrackedTask"]:
+        return (task for places in self.tasks.values() for task in places.values())
+
+
+@dataclass(eq=False)
+class TrackedTask:
+    """A task instance, over all its tries."""
+
+    run: TrackedRun
+    result: TaskRun
+    place: tuple[Any, int] = (0, -1)  # Its region (a pass of a loop, from Airflow 3.4) and its map index.
+    priority: int = 1
+    row: int = 0
+    state: str | None = "new"
+    since: datetime | None = None
+    try_since: int = 0  # The try that it was in when it got its state.
+    fiber: Fiber | None = None  # Its worker, or its trigger.
+    launches: int = 0
+    waits: int = 0
+    trigger_class: str = ""
+    trigger_error: BaseException | None = None
+    log: list[str] = field(default_factory=list)
+    lookups: dict[Any, str | None] = field(default_factory=dict)
+    finished_ti: Any = None  # Airflow's TaskInstance, kept once it no longer changes.
+
+    @property
+    def task_id(self) -> str:
+        return self.result.task_id
+
+    @property
+    def is_plain(self) -> bool:
+        """Neither mapped nor in a loop."""
+        return self.result.map_index == -1 and not str(self.place[0]).strip("0")
+
+    @property
+    def has_worker(self) -> bool:
+        return self.fiber is not None and not self.fiber.ended
+
+    @property
+    def operator(self) -> Any:
+        return self.run.dag.task_dict[self.task_id]
+
+    @property
+    def serialized(self) -> Any:
+        """The operator as the scheduler has it."""
+        return self.run.scheduler_dag.task_dict[self.task_id]
+
+    @property
+    def name(self) -> str:
+        return f"task {self.result.name!r} of DAG {self.run.dag_id!r}"

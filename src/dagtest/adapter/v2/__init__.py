@@ -1,0 +1,56 @@
+"""Airflow 2."""
+
+import atexit
+from collections.abc import Mapping
+from typing import Any
+
+from dagtest.adapter.base import BaseAdapter
+from dagtest.adapter.protocol import Scheduler
+from dagtest.adapter.timetable import FIXED_DAY
+from dagtest.adapter.v2.lazy_flask import LazyFlask
+from dagtest.patching import after_import
+
+
+class Airflow2(BaseAdapter):
+    DATE_OPTION = "execution_date"
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        LazyFlask()
+        after_import("airflow", _keep_connections_open)
+
+    def sample_context(self, kind_of_run: str) -> dict[str, Any]:
+        from airflow.models import DAG, BaseOperator, DagRun, TaskInstance
+        from sqlalchemy.orm.attributes import set_committed_value
+
+        task = BaseOperator(task_id="probe", dag=DAG("probe", schedule="@daily", start_date=FIXED_DAY))
+        run_type = kind_of_run.replace("asset-", "dataset_")
+        run = DagRun("probe", "probe", execution_date=FIXED_DAY, run_type=run_type, data_interval=(FIXED_DAY,) * 2)
+        instance = TaskInstance(task, run_id="probe")
+        set_committed_value(instance, "dag_run", run)
+        return dict(instance.get_template_context().items())
+
+    def store_dag(self, dag: Any) -> None:
+        from airflow.models.dag import DAG
+        from airflow.models.serialized_dag import SerializedDagModel
+        from airflow.utils.session import create_session
+
+        with create_session() as session:
+            with self._serializing(dag):
+                SerializedDagModel.write_dag(dag, session=session)
+            DAG.bulk_write_to_db([dag], session=session)
+        self._database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
+
+    def start_scheduler(self, pools: Mapping[str, int]) -> tuple[Scheduler, Any]:
+        from dagtest.adapter.v2.scheduler import Scheduler2
+        from dagtest.adapter.v2.worker import Worker2
+
+        return Scheduler2(self._database, pools), Worker2
+
+
+def _keep_connections_open(airflow: Any) -> None:
+    """It would connect anew for each session, and SQLite would read the schema each time."""
+    from sqlalchemy.pool import QueuePool
+
+    airflow.settings.configure_orm(pool_class=QueuePool)
+    atexit.unregister(airflow.settings.dispose_orm)  # It imports the web server, only to close its sessions.

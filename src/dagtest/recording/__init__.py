@@ -1,1 +1,0 @@
-"""HTTP recordings: the file format, matching and scrubbing."""

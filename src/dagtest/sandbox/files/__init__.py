@@ -1,0 +1,1 @@
+"""Keeps DAG code and Airflow away from the user's files."""

@@ -1,0 +1,156 @@
+"""Keeps the processes that DAG code starts off the network, and learns where they tried to go.
+
+Everywhere, their proxy variables point at a proxy that refuses all. On Linux the kernel also asks before any connects.
+"""
+
+import contextlib
+import functools
+import os
+import re
+import selectors
+import shlex
+import socket
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+from dagtest.patching import PatchGroup, mends
+from dagtest.sandbox.guard import Guard, network_guard
+from dagtest.sandbox.hosts import is_own_name, show
+from dagtest.sandbox.network import seccomp
+
+Environ = dict[str, str]
+_PROXIES = ["http_proxy", "https_proxy", "all_proxy", "ftp_proxy", "grpc_proxy"]
+_REFUSAL = b"HTTP/1.1 403 Stopped by dagtest\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
+_DNS_PORT = 53
+_starting = threading.local()
+GUARD_CHILDREN = PatchGroup()
+
+
+class ChildWatcher:
+    """Watches one child and all of its descendants, from a thread of its own."""
+
+    def __init__(self, guard: Guard) -> None:
+        self._guard, self._allowed = guard, guard.allowed
+        self._report = functools.partial(guard.refuse, guard.caller().name, through="a child process")
+
+    def start(self, spawn: Callable[[Environ], Any]) -> Any:
+        """Call `spawn` with the variables that the child must get, and give back what it gives."""
+        proxy = socket.create_server(("127.0.0.1", 0))
+        self._proxy_address = proxy.getsockname()
+        environ = dict.fromkeys(_PROXIES, f"http://{show(*self._proxy_address)}")
+        environ["no_proxy"] = ",".join(self._allowed.hosts)
+        environ |= {name.upper(): value for name, value in environ.items()}
+        environ["PIP_DISABLE_PIP_VERSION_CHECK"] = "1"  # Else even a pip that installs nothing calls home.
+        result: Future[Any] = Future()
+        listener: Future[int | None] = Future()
+
+        # A filter can never be lifted, but it binds only the thread that sets it, and what that thread starts.
+        def spawn_under_filter() -> None:
+            _starting.now = True
+            try:
+                try:
+                    listener.set_result(seccomp.watch_this_thread())
+                finally:
+                    listener.cancel()
+                result.set_result(spawn(environ))
+            except BaseException as error:
+                result.set_exception(error)
+
+        threading.Thread(target=self._serve, args=[proxy, listener], daemon=True).start()
+        (spawner := threading.Thread(target=spawn_under_filter, daemon=True)).start()
+        spawner.join()
+        return result.result()
+
+    def _serve(self, proxy: socket.socket, promised: "Future[int | None]") -> None:
+        with selectors.DefaultSelector() as self._selector:
+            self._selector.register(proxy, selectors.EVENT_READ, self._accept)
+            if (listener := promised.result()) is not None:
+                self._selector.register(listener, selectors.EVENT_READ, self._answer)
+            while True:
+                ready = self._selector.select(1)
+                if self._guard.is_over if listener is None else seccomp.is_over(listener):
+                    break
+                for key, _ in ready:
+                    with contextlib.suppress(OSError):  # The child has gone.
+                        key.data(key.fileobj)
+            for key in self._selector.get_map().values():
+                key.fileobj.close() if isinstance(key.fileobj, socket.socket) else os.close(key.fd)
+
+    def _accept(self, proxy: socket.socket) -> None:
+        self._selector.register(proxy.accept()[0], selectors.EVENT_READ, self._refuse_request)
+
+    def _refuse_request(self, client: socket.socket) -> None:
+        self._selector.unregister(client)
+        with client:
+            if line := re.match(rb"\S+ (?:(\w+)://(?:[^/\s]*@)?)?([^/?\s]+)", client.recv(65536)):
+                address = line[2].decode(errors="replace")
+                port = {b"http": ":80", b"https": ":443"}.get(line[1], "")
+                self._report(address if re.search(r":\d+$", address) else address + port)
+                client.sendall(_REFUSAL)
+
+    def _answer(self, listener: int) -> None:
+        question = seccomp.Question(listener)
+        try:
+            address = question.address()
+        except OSError:  # Its memory is closed to us, as that of ssh-agent and gpg is.
+            address = "an address that could not be read", None
+        is_lookup = address is not None and address[1] == _DNS_PORT
+        is_needed = address == self._proxy_address or (is_lookup and self._allowed.names)  # To find allowed hosts.
+        if address is None or is_needed or self._allowed.may_reach(*address):
+            question.allow()
+        elif is_lookup and question.is_connect:
+            self._selector.register(question.divert(), selectors.EVENT_READ, self._refuse_lookup)
+        else:
+            if address[1] != 0:  # libc connects to port 0, sending nothing, to choose among a name's addresses.
+                self._report(show(*address))
+            question.refuse()
+
+    def _refuse_lookup(self, resolver: socket.socket) -> None:
+        """The name in a DNS query says more than the address of the name server."""
+        self._selector.unregister(resolver)
+        with resolver:
+            query, labels = resolver.recv(512)[12:], []
+            while query and query[0]:
+                labels.append(query[1 : 1 + query[0]].decode(errors="replace"))
+                query = query[1 + query[0] :]
+            if (name := ".".join(labels)) and not is_own_name(name) and not name.endswith(".arpa"):
+                self._report(name)
+
+
+def _popen(start: Any, args: Any, environ: Environ) -> Any:
+    return start(*args[:7], _with(args[7], environ), *args[8:])
+
+
+def _posix_spawn(start: Any, args: Any, environ: Environ) -> Any:
+    return start(*args[:2], _with(args[2], environ))
+
+
+def _system(start: Any, args: Any, environ: Environ) -> Any:
+    return start(f"export {shlex.join(map('='.join, environ.items()))}; {os.fsdecode(args[0])}")
+
+
+def _multiprocessing(start: Any, args: Any, environ: Environ) -> Any:
+    return start(b"/usr/bin/env", ["env", *map("=".join, environ.items()), args[0], *args[1][1:]], *args[2:])
+
+
+def _with(given: Mapping[Any, Any] | None, environ: Environ) -> dict[Any, Any]:
+    inherited = os.environ if given is None else given
+    return {name: value for name, value in inherited.items() if os.fsdecode(name) not in environ} | environ
+
+
+def _guard_spawns(target: str, spawn: Callable[[Any, Any, Environ], Any]) -> None:
+    @mends(target, GUARD_CHILDREN)
+    def start(start: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """A child process of DAG code is guarded too."""
+        if hasattr(_starting, "now") or not (guard := network_guard()):
+            return start(*args, **options)
+        return ChildWatcher(guard).start(functools.partial(spawn, functools.partial(start, **options), args))
+
+
+_guard_spawns("subprocess:Popen._execute_child", _popen)
+_guard_spawns("os:system", _system)
+_guard_spawns("os:posix_spawn", _posix_spawn)
+_guard_spawns("os:posix_spawnp", _posix_spawn)
+_guard_spawns("multiprocessing.util:spawnv_passfds", _multiprocessing)

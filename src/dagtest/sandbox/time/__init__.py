@@ -1,0 +1,1 @@
+"""The virtual clock, and tasks that take turns on it."""

@@ -1,0 +1,151 @@
+"""Tasks that take turns on one thread: each runs until it sleeps, and the next one goes on."""
+
+import asyncio
+import heapq
+import itertools
+import math
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+from greenlet import getcurrent, greenlet
+
+from dagtest.sandbox.time.clock import TICK, Clock
+from dagtest.sandbox.time.shell import ShellSleeps
+
+_abandoned: list[greenlet] = []
+
+
+class Killed(BaseException):
+    """Raised in a fiber that must end, as SIGKILL ends a worker."""
+
+
+class Fiber:
+    """Stands in for a worker's process: a greenlet, each of whose turns is taken inside `turn()`."""
+
+    def __init__(self, work: Callable[[], None], owner: Any, turn: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.owner, self.turn = owner, turn
+        self.greenlet = greenlet(self._main)
+        self.handlers: dict[int, Any] = {}  # Its own handlers of SIGALRM and SIGTERM.
+        self.alarm = math.inf
+        self.children: list[Any] = []
+        self.shell: ShellSleeps | None = None
+        self.sleeps = 0
+        self.killed = False
+        self.in_dag_code = False
+        self._work = work
+
+    @property
+    def ended(self) -> bool:
+        return self.greenlet.dead
+
+    def deliver(self, number: int) -> None:
+        if callable(handler := self.handlers.get(number)):
+            handler(number, sys._getframe())
+
+    def _main(self, measured: bool) -> None:
+        if measured:
+            sys.settrace(threading.gettrace())  # What coverage.py gives each new thread: a tracer of its own.
+        try:
+            self._work()
+        except Killed:
+            pass
+        finally:
+            if measured:
+                sys.settrace(None)
+
+
+class Fibers:
+    """Runs the fibers. Its caller decides when the clock moves."""
+
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
+        self.current: Fiber | None = None
+        self.turn = 0
+        self.fatal: BaseException | None = None
+        """What must end the whole run, although Airflow catches everything that a task raises."""
+        self._greenlet = getcurrent()
+        self._sleeping: list[tuple[float, int, Fiber]] = []
+        self._arrivals = itertools.count()
+
+    def start(self, fiber: Fiber) -> None:
+        self.clock.advance_to(self.clock.seconds + TICK)
+        self._give_turn(fiber)
+
+    @property
+    def next_wake(self) -> float:
+        while self._sleeping and self._sleeping[0][2].killed:
+            heapq.heappop(self._sleeping)
+        return self._sleeping[0][0] if self._sleeping else math.inf
+
+    @property
+    def next_fiber(self) -> Fiber:
+        return self._sleeping[0][2]
+
+    def wake_next(self) -> None:
+        self._give_turn(heapq.heappop(self._sleeping)[2])
+
+    def kill(self, fiber: Fiber) -> None:
+        fiber.killed = True
+        for _ in range(100):
+            if not fiber.ended:
+                self._give_turn(fiber)
+        if not fiber.ended:
+            _abandoned.append(fiber.greenlet)  # It catches everything; collecting it would only wake it again.
+
+    def kill_all(self) -> None:
+        for _, _, fiber in list(self._sleeping):
+            with suppress(BaseException):
+                self.kill(fiber)
+
+    def sleep(self, seconds: float) -> None:
+        """Let the others run for `seconds`, unless the fiber's alarm rings first."""
+        fiber = self.current
+        until = self.clock.seconds + seconds + TICK
+        if fiber is None or getcurrent() is not fiber.greenlet:
+            self.clock.advance_to(until)
+            return
+        fiber.sleeps += 1
+        while self.clock.seconds < until:
+            was_killed = fiber.killed
+            heapq.heappush(self._sleeping, (min(until, fiber.alarm), next(self._arrivals), fiber))
+            _switch(self._greenlet)
+            if fiber.killed:
+                if not was_killed:
+                    fiber.deliver(signal.SIGTERM)
+                raise Killed
+            self.ring_if_due(fiber)
+
+    def ring_if_due(self, fiber: Fiber) -> None:
+        if fiber.alarm <= self.clock.seconds:
+            fiber.alarm = math.inf
+            fiber.deliver(signal.SIGALRM)
+
+    def _give_turn(self, fiber: Fiber) -> None:
+        with fiber.turn():
+            self.current = fiber
+            self.turn += 1
+            try:
+                _switch(fiber.greenlet)
+            finally:
+                self.current = None
+        if self.fatal:
+            raise self.fatal
+
+
+def _switch(other: greenlet) -> None:
+    """Go on in `other`. An event loop and coverage.py's tracer each expect one stack for each thread."""
+    loop, tracer = asyncio._get_running_loop(), sys.gettrace()
+    measured = type(getattr(tracer, "__self__", tracer)).__module__.startswith("coverage")
+    asyncio._set_running_loop(None)
+    if measured:
+        sys.settrace(None)
+    try:
+        other.switch(measured)
+    finally:
+        if measured:
+            sys.settrace(tracer)
+        asyncio._set_running_loop(loop)

@@ -1,0 +1,1 @@
+"""HTTP, replayed from recordings or recorded from the real service."""

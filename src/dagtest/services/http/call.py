@@ -1,0 +1,52 @@
+"""One HTTP request of DAG code: whether it is replayed, let out or refused."""
+
+from urllib.parse import urlsplit
+
+from dagtest.errors import DagtestError
+from dagtest.fixtures.exchange import Reply, Sent, as_text
+from dagtest.results import Request
+from dagtest.sandbox.guard import Guard, sending_http
+from dagtest.services.http.playback import Playback
+from dagtest.services.http.tidy import clean_request
+
+
+class Call:
+    """A real request is let out from `play` until the context is left."""
+
+    def __init__(self, guard: Guard, playback: Playback) -> None:
+        self._guard, self._playback = guard, playback
+        self.is_recorded = playback.mode == "record"
+
+    def __enter__(self) -> None:
+        self._was_sending = sending_http.get()
+
+    def __exit__(self, *error: object) -> None:
+        sending_http.set(self._was_sending)
+
+    def note_request(self, request: Sent) -> None:
+        self._caller = self._guard.caller()
+        self._clean = clean = clean_request(request, self._guard.scrubber, learn=self._playback.live)
+        body = (as_text(clean.body) or clean.body) if clean.body else None
+        self._listed = Request(clean.method, clean.url, body, None, self._caller.task_id)
+        self._caller.requests.append(self._listed)
+
+    def note_status(self, status: int) -> None:
+        self._listed.status = status
+
+    def play(self, request: Sent) -> Reply | None:
+        """The recorded reply, or None if the real request may go out."""
+        self.note_request(request)
+        if reply := self._playback.play(request):
+            self._listed.status = None if reply.error else reply.status
+            return reply
+        url = urlsplit(request.url)
+        port = url.port or (443 if url.scheme == "https" else 80)
+        if not (self._playback.live or self._guard.allowed.may_reach(url.hostname or "", port)):
+            who, what = self._caller.name, f"{self._clean.method} {self._clean.url}"
+            raise DagtestError(self._guard.report(who, what, lambda: self._playback.explain_miss(who, self._clean)))
+        sending_http.set(True)
+        return None
+
+    def record(self, request: Sent, reply: Reply) -> None:
+        self._listed.status = None if reply.error else reply.status
+        self._playback.record(request, reply)

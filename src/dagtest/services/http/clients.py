@@ -1,0 +1,106 @@
+"""Catches each HTTP client where it sends. Outside DAG code the clients work as usual."""
+
+import importlib
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from dagtest.fixtures.exchange import Sent
+from dagtest.patching import Patch, PatchGroup, mends
+from dagtest.sandbox.guard import Guard, current_guard
+from dagtest.services.http.call import Call
+from dagtest.services.http.playback import Playback
+from dagtest.services.service import Service
+
+_CLIENTS = PatchGroup()
+
+
+class HttpService(Service):
+    def __init__(self) -> None:
+        self.playbacks: weakref.WeakKeyDictionary[Guard, Playback] = weakref.WeakKeyDictionary()
+        """What answers the DAG code under each guard."""
+
+    def start(self) -> ExitStack:
+        return _CLIENTS.apply(self, on_import=True)
+
+    def open_call(self) -> Call | None:
+        """None unless DAG code is asking."""
+        guard = current_guard()
+        return Call(guard, self.playbacks[guard]) if guard and guard in self.playbacks else None
+
+
+def _vcr() -> Any:
+    return importlib.import_module("dagtest.services.http.vcr_stubs")  # vcrpy is slow to import.
+
+
+def _connection_maker(http: HttpService, _: Any) -> Any:
+    def new(cls: type, *args: Any, **kwargs: Any) -> Any:
+        real: Any = object.__new__(cls)
+        # vcrpy copies this method to its own classes, and urllib3 is caught at its pools.
+        is_plain = hasattr(cls, "default_port") and not hasattr(cls, "_new_conn")
+        if not (is_plain and (args or kwargs) and http.open_call()):
+            return real
+        real.__init__(*args, **kwargs)
+        return _vcr().Connection(real, http.open_call)
+
+    return staticmethod(new)
+
+
+_CLIENTS.append(Patch("http.client:HTTPConnection.__new__", "Replays urllib and httplib2.", _connection_maker))
+
+
+@mends("urllib3.connectionpool:HTTPConnectionPool._make_request", _CLIENTS)
+def _request(http: HttpService, send: Any, pool: Any, connection: Any, *args: Any, **options: Any) -> Any:
+    """Replays urllib3, requests and boto3."""
+    if http.open_call() and hasattr(connection, "_tunnel_host") and not hasattr(connection, "real_connection"):
+        connection = _vcr().Connection(connection, http.open_call, sys.modules["urllib3"])
+    return send(pool, connection, *args, **options)
+
+
+@mends("urllib3.connectionpool:HTTPSConnectionPool._prepare_proxy", _CLIENTS)
+def _prepare_proxy(http: HttpService, prepare: Callable[..., Any], pool: Any, connection: Any) -> Any:
+    """It would connect to the proxy before the request is known."""
+    return prepare(pool, _vcr().Connection(connection, http.open_call) if http.open_call() else connection)
+
+
+def _catch_httpx(library: str, method: str, stub: str) -> None:
+    @mends(f"{library}:{method}", _CLIENTS)
+    def send(http: HttpService, send: Callable[..., Any], transport: Any, request: Any) -> Any:
+        """Replays the transports that use the network. Airflow 3 talks to itself through others."""
+        if call := http.open_call():
+            return getattr(_vcr(), stub)(call, sys.modules[library], lambda sent: send(transport, sent), request)
+        return send(transport, request)
+
+
+for _library in ("httpx", "httpx2"):
+    _catch_httpx(_library, "HTTPTransport.handle_request", "send_httpx")
+    _catch_httpx(_library, "AsyncHTTPTransport.handle_async_request", "send_httpx_async")
+
+
+@mends("aiohttp.client:ClientSession._request", _CLIENTS)
+def _aiohttp_request(http: HttpService, send: Any, session: Any, *args: Any, **options: Any) -> Any:
+    """Replays aiohttp."""
+    if http.open_call():
+        return _vcr().send_aiohttp(http.open_call, session, send.__get__(session), *args, **options)
+    return send(session, *args, **options)
+
+
+@mends("responses:RequestsMock._on_request", _CLIENTS)
+def _stubbed_request(http: HttpService, send: Any, mock: Any, adapter: Any, request: Any, **options: Any) -> Any:
+    """A request that no stub of `responses` matches goes on to the recording. One that matches is listed."""
+    if not (call := http.open_call()):
+        return send(mock, adapter, request, **options)
+    prefixes, before = mock.passthru_prefixes, len(mock.calls)
+    mock.passthru_prefixes = ("",)
+    try:
+        return send(mock, adapter, request, **options)
+    finally:
+        mock.passthru_prefixes = tuple(prefix for prefix in prefixes if prefix)
+        for made in mock.calls[before:]:
+            if made.request is request and "retries" not in options:
+                body = request.body.encode() if isinstance(request.body, str) else request.body
+                call.note_request(Sent(request.method, request.url, [], body if isinstance(body, bytes) else b""))
+                if not isinstance(made.response, BaseException):
+                    call.note_status(made.response.status_code)

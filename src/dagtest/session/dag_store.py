@@ -1,0 +1,40 @@
+"""Tells the metadata database of DAGs, as the DAG processor does, but only of those that a test needs."""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import Any
+
+from dagtest.adapter.protocol import AirflowAdapter
+from dagtest.adapter.timetable import is_on_assets
+from dagtest.errors import BrokenDag, UnknownDag
+from dagtest.parsing.parser import DagParser
+
+
+class DagStore:
+    """Lives for one test."""
+
+    def __init__(self, airflow: AirflowAdapter, parser: DagParser) -> None:
+        self.dags: dict[str, Any] = {}
+        self.led_to: defaultdict[int, list[int]] = defaultdict(list)
+        """The runs that each of the test's runs has led to, by DagRun id."""
+        self._airflow, self._parser = airflow, parser
+        self._consumers_known = False
+
+    def add(self, dag: Any) -> None:
+        self._store(dag)
+        if not self._consumers_known and any(task.outlets for task in dag.tasks):
+            self._consumers_known = True
+            for each in self._parser.asset_consumers():
+                if each.dag_id not in self.dags and is_on_assets(each):
+                    with suppress(BrokenDag):  # No scheduler would run it either, and it is not this test's DAG.
+                        self._store(each)
+
+    def need(self, dag_id: str) -> None:
+        """A task is about to ask for this DAG. If there is none, Airflow says so itself."""
+        if dag_id not in self.dags:
+            with suppress(UnknownDag):
+                self.add(self._parser.find(dag_id))
+
+    def _store(self, dag: Any) -> None:
+        self._airflow.store_dag(dag)
+        self.dags[dag.dag_id] = dag

@@ -1,0 +1,118 @@
+"""Starts fibers for tasks, triggers and callbacks, each as closed off as a worker's process."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dagtest.adapter import logs
+from dagtest.adapter.overrides import Overrides
+from dagtest.adapter.protocol import Scheduler
+from dagtest.adapter.serving import is_serving, serving
+from dagtest.adapter.structure import arguments
+from dagtest.adapter.tracked import TrackedRun, TrackedTask
+from dagtest.errors import DagtestError, RunFailed
+from dagtest.parsing.module_record import ModuleRecord
+from dagtest.parsing.modules import ProjectModules
+from dagtest.patching import swapped
+from dagtest.sandbox.environment import laid_over
+from dagtest.sandbox.process.module_data import OwnData, SharedData
+from dagtest.sandbox.process.output import OwnOutput
+from dagtest.sandbox.process.state import OwnSettings
+from dagtest.sandbox.time.fibers import Fiber, Fibers
+from dagtest.services import email
+from dagtest.session.dag_store import DagStore
+from dagtest.session.sandbox import Sandbox
+
+if TYPE_CHECKING:  # It imports Airflow.
+    from dagtest.adapter.worker import Worker
+
+
+class FiberExecutor:
+    """The simulation's `Executor`, and the adapter's `Workers`. With `echo`, a task's output also reaches the test."""
+
+    def __init__(self, sandbox: Sandbox, modules: ProjectModules, store: DagStore, fibers: Fibers, echo: bool) -> None:
+        self.fibers = fibers
+        self.mocks: dict[int, Any] = {}
+        self.callback_errors: list[RunFailed] = []
+        self._sandbox, self._modules, self._store, self._echo = sandbox, modules, store, echo
+        self._module_data = SharedData(modules.is_ours)
+        self._overrides: dict[TrackedRun, Overrides] = {}
+
+    @property
+    def current(self) -> "Worker | None":
+        return self.fibers.current.owner if self.fibers.current else None
+
+    @contextmanager
+    def running(self, scheduler: Scheduler, worker_class: "type[Worker]") -> Iterator[None]:
+        self._worker_class = worker_class
+        with worker_class.patches(self, scheduler, self._sandbox.database) as undo:
+            undo.enter_context(logs.captured(self._log, echo=self._echo))
+            undo.callback(self.fibers.kill_all)
+            with laid_over(email.SETTINGS), swapped(self._modules, on_load=self._isolate):
+                yield
+
+    def prepare(self, run: TrackedRun, overrides: Overrides) -> None:
+        self._overrides[run] = overrides
+        overrides.prepare(run.scheduler_dag)
+        if record := self._modules.records.get(Path(run.dag.fileloc).resolve()):
+            for each in self._modules.used_by(record):
+                self._isolate(each)
+
+    def start_task(self, task: TrackedTask) -> None:
+        def work(worker: "Worker") -> None:
+            task.result.error = worker.run_task(worker.overrides.operator_for(task.operator))
+            worker.stop_run_if_meant(task.result.error)  # It may come from a template, too.
+
+        self._start(task.run, task, work, self._data_of(task.operator))
+
+    def start_trigger(self, task: TrackedTask) -> None:
+        self._start(task.run, task, lambda worker: worker.run_trigger())
+
+    def start_callbacks(self, run: TrackedRun, request: Any) -> None:
+        if not self._overrides[run].only:
+            self._start(run, None, lambda worker: worker.run_callbacks(request))
+
+    def need_dag(self, dag_id: str) -> None:
+        try:
+            with serving():
+                self._store.need(dag_id)
+        except DagtestError as error:
+            self.fibers.fatal = error
+            raise
+
+    def _start(self, run: TrackedRun, task: TrackedTask | None, work: Callable[[Any], None], *data: Any) -> None:
+        worker = self._worker_class(self, run, task, self._overrides[run])
+        settings, output = OwnSettings(), OwnOutput(worker.log, echo=self._echo)
+        own_data = OwnData(self._module_data, *data)
+
+        @contextmanager
+        def turn() -> Iterator[None]:
+            with worker, settings, own_data, output, self._sandbox.lookups.noted(task.lookups if task else {}):
+                yield
+
+        fiber = Fiber(lambda: work(worker), worker, turn)
+        if task:
+            task.fiber = fiber
+        self.fibers.start(fiber)
+
+    def _isolate(self, record: ModuleRecord) -> None:
+        self._modules.track_data(record, self._module_data)
+        self.mocks |= record.replaced_functions()
+
+    def _data_of(self, operator: Any) -> SharedData:
+        """A worker parses the DAG afresh, so nothing that a try does to its operator or its params lasts."""
+        data = SharedData(self._modules.is_ours, self._module_data.seen)
+        for params in (operator.dag.params, operator.params):
+            for name in params if hasattr(params, "get_param") else ():
+                data.add(vars(params.get_param(name)), [params.get_param(name).value])
+        given = arguments(operator)
+        if Path(operator.dag.fileloc).resolve() in self._modules.records:
+            data.add(None, (value for name, value in given.items() if "stream_task_ids" not in name))
+        else:  # The lists in a DAG that a test has built are the test's, to watch the run with.
+            data.add(None, (value for value in given.values() if hasattr(type(value), "template_fields")))
+        return data
+
+    def _log(self, anywhere: bool) -> list[str] | None:
+        fiber = self.fibers.current
+        return fiber.owner.log if fiber and (anywhere or fiber.in_dag_code) and not is_serving() else None

@@ -1,0 +1,44 @@
+"""The options of a run."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from dagtest.adapter.timetable import Moment
+from dagtest.errors import DagtestError, did_you_mean
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    variables: Mapping[str, Any] | None = None
+    connections: Mapping[str, Any] | None = None
+    conf: Mapping[str, Any] | None = None
+    logical_date: Moment | None = None
+    manual: bool = False
+    now: Moment | None = None
+    recording: str | None = None
+    stubs: Mapping[str, Any] | None = None
+    fail: Mapping[str, Any] | None = None
+    check: bool = True
+
+    @property
+    def may_record(self) -> bool:
+        """A recording is of the happy path."""
+        return self.check and not self.fail
+
+    def conf_as_json(self) -> Any:
+        try:
+            return json.loads(json.dumps(dict(self.conf or {})))
+        except (TypeError, ValueError) as error:
+            raise DagtestError(f"conf reaches a real run as JSON, and this one cannot: {error}") from None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "Options":
+        known = [field.name for field in fields(cls)]
+        for name in sorted(given.keys() - known):
+            raise DagtestError(f"A run has no option {name!r}. {did_you_mean(name, known)}")
+        for name in ("variables", "connections", "conf", "stubs", "fail"):
+            if not isinstance(given.get(name) or {}, Mapping):
+                raise DagtestError(f"{name} takes a dict, not a {type(given[name]).__name__}.")
+        return cls(**given)

@@ -1,0 +1,207 @@
+"""What the pytest fixtures and the commands call."""
+
+import gc
+import importlib.machinery
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, ClassVar
+
+from dagtest.adapter import logs
+from dagtest.adapter.lookups import Seen
+from dagtest.adapter.names import is_a
+from dagtest.adapter.structure import shape
+from dagtest.errors import BrokenDag, DagtestError, RunFailed, Unsound
+from dagtest.fixtures.values import CONNECTION, VARIABLE, fixture_env, given_env
+from dagtest.imports import closure
+from dagtest.parsing.modules import ProjectModules
+from dagtest.parsing.parser import DagParser
+from dagtest.project import Project
+from dagtest.results import DagShape, Request, Run
+from dagtest.sandbox.environment import laid_over
+from dagtest.sandbox.guard import Caller, Guard
+from dagtest.sandbox.time.clock import refuse_frozen_time
+from dagtest.scrubbing.scrubber import Scrubber
+from dagtest.services.http.library import RecordingLibrary
+from dagtest.services.http.playback import Playback
+from dagtest.session.dag_store import DagStore
+from dagtest.session.options import Options
+from dagtest.session.runner import Runner
+from dagtest.session.sandbox import Sandbox
+
+
+class Session:
+    """Making one sandboxes this process. Airflow may be imported only after that."""
+
+    current: ClassVar[Any] = None  # The innermost one, since a test of dagtest itself may make another.
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.library = RecordingLibrary(project.fixtures)
+        self.runs: list[Run] = []  # Those of the current test.
+        self.scrubber = Scrubber()
+        self.asked: Seen = {}  # The variables and connections that the current test has looked up.
+        self.live = False  # Whether runs make real requests, with the shell's connections.
+        self._playback: Playback | None = None
+        self._outside_tasks = Caller("")
+        self._files: set[Path] = set()
+        self._outer = Session.current
+        self.sandbox: Sandbox = self._outer.sandbox if self._outer else self._new_sandbox()
+        self.modules = ProjectModules(project, self.sandbox.airflow, self.sandbox.lookups, self._guard_parse)
+        self.parser = DagParser(project, self.sandbox.airflow, self.modules, self.sandbox.lookups)
+        self._store = DagStore(self.sandbox.airflow, self.parser)
+        self._take_over()
+
+    def _new_sandbox(self) -> Sandbox:
+        guard_parse, dag_test = (lambda *a: Session.current._guard_parse(*a)), (lambda *a: Session.current.dag_test(*a))
+        return Sandbox(self.project.env, guard_parse, dag_test)
+
+    def _take_over(self) -> None:
+        self.sandbox.home.apply(self.project, fixture_env(self.project))
+        sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, ProjectModules)]
+        sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), self.modules)
+        Session.current = self
+
+    def stop(self) -> None:
+        """Give the process back to the session that was there before, if any."""
+        if self._outer:
+            self.modules.forget_all()
+            self._outer._take_over()
+
+    @contextmanager
+    def test(self) -> Iterator[None]:
+        """One test. What it does to the database, the services and parsed modules is undone after it."""
+        self.sandbox.home.apply(self.project, fixture_env(self.project))
+        self.sandbox.database.keep()
+        self.modules.begin_test()
+        self.parser.parsed.clear()
+        self.runs, self.scrubber, self.asked, self._files = [], Scrubber(), {}, set()
+        try:
+            with self.sandbox.lookups.noted(self.asked):
+                yield
+        finally:
+            self._store = DagStore(self.sandbox.airflow, self.parser)
+            self.sandbox.reset()
+            self.modules.end_test()
+
+    @property
+    def files_used(self) -> set[Path]:
+        return self._files | {file for path in self.parser.parsed for file in closure(path, self.project.import_roots)}
+
+    def warm_up(self) -> None:
+        """Import and compile what every run needs, with a DAG of our own."""
+        with self.test():
+            self.run_dag(self.sandbox.airflow.sample_dag(), Options())
+        gc.freeze()
+
+    def load_dag(self, dag_id: str, variables: Any = None, connections: Any = None) -> Any:
+        with self._given(dag_id, Options(variables=variables, connections=connections, check=False)):
+            return self.parser.find(dag_id)
+
+    def dags_in(self, path: Path, options: Options) -> list[Any]:
+        with self._given(None, options):
+            if (parsed := self.parser.parse(path, force=True)).error:
+                raise BrokenDag(self.parser.describe_failure(parsed))
+            return parsed.dags
+
+    def dag_bag(self) -> Any:
+        self._files.add(self.project.dags)
+        return self.parser.whole_folder()
+
+    def shapes(self) -> list[DagShape]:
+        return [shape(dag, self.project) for _, dag in sorted(self.dag_bag().dags.items())]
+
+    def run_dag(self, dag: Any, options: Options, *, only: str | None = None) -> Run:
+        return self._run(dag, options, only, None)[0]
+
+    def dag_test(self, dag: Any, given: dict[str, Any]) -> Any:
+        """A test's own `dag.test()`: a manual run, now. As in Airflow, a failed run is returned and not raised."""
+        date = given.pop("logical_date", None) or given.pop("execution_date", None)
+        pattern = given.pop("mark_success_pattern", None)
+        now = given.pop("run_after", None) or datetime.now(UTC)
+        stubs = {task_id: None for task_id in dag.task_dict if pattern and re.fullmatch(pattern, task_id)}
+        date, conf = date if isinstance(date, datetime) else now, given.pop("run_conf", None)
+        options = Options(conf=conf, logical_date=date, manual=True, now=now, stubs=stubs, check=False)
+        return self._run(dag, options, None, {name: path for name, path in given.items() if name.endswith("_path")})[1]
+
+    def _run(self, dag: Any, options: Options, only: str | None, dag_test_options: Any) -> tuple[Run, Any]:
+        """Gives the result and Airflow's DagRun. Timetables and XCom backends are DAG code too, so all is guarded."""
+        refuse_frozen_time()
+        if self._playback:
+            raise DagtestError("A run cannot start while a DAG is being parsed or run. Is a `__main__` guard missing?")
+        if not isinstance(dag, str) and not is_a(dag, "DAG"):
+            raise DagtestError(f"A run takes a DAG's id or a DAG, not {dag!r}. Call a `@dag` function to get one.")
+        with self._given(dag if isinstance(dag, str) else dag.dag_id, options) as playback, logs.captured():
+            self.sandbox.startup.verify()
+            parts = self.project, self.sandbox, self.modules, self.parser, self._store
+            runner = Runner(*parts, playback, options, self._outside_tasks)
+            guard = self._guard(playback, runner.caller)
+            try:
+                with guard:
+                    run = runner.run(dag, len(self.runs), only, dag_test_options)
+            except DagtestError as error:
+                # What the guard has stopped is the likelier cause of a run that cannot move.
+                kind = Unsound if guard.violations else type(error)
+                raise kind("\n\n".join([*guard.violations, self.scrubber.text(str(error))])) from None
+            run.requests[:0], run.unused_replies = self._outside_tasks.requests, playback.unused()
+            self.runs.append(run)
+            if guard.violations:
+                raise Unsound("\n\n".join([*guard.violations, *filter(None, [run.unused_note])]))
+            if runner.executor and runner.executor.callback_errors:
+                raise RunFailed(self.scrubber.text(str(runner.executor.callback_errors[0])))
+            return run, runner.dag_run
+
+    @contextmanager
+    def _given(self, dag_id: str | None, options: Options) -> Iterator[Playback]:
+        """The variables, the connections and the recording that `options` ask for."""
+        recording = dag_id and self.library.will_record(dag_id, options.recording, may_record=options.may_record)
+        shell = self.sandbox.home.from_shell(VARIABLE, CONNECTION) if recording or self.live else {}
+        given, fixtures = given_env(options.variables, options.connections), dict(os.environ) if recording else {}
+        with laid_over(shell | given), self.sandbox.lookups.noted({}) as seen:
+            self._learn_secrets()
+            self._outside_tasks = Caller("code outside the DAG's tasks")
+            if self.live and not recording:
+                self._playback = Playback(self.scrubber, live=True)
+            elif dag_id:
+                self._playback = self.library.open(dag_id, options.recording, self.scrubber, options.may_record)
+                self._files.add(self.project.fixtures / "http" / dag_id)
+            try:
+                yield self._playback or Playback(self.scrubber)
+            finally:
+                self._playback = None
+        if recording:
+            used = {name: shell[name] for name in {each.env_name for each in seen} & (shell.keys() - given.keys())}
+            for difference in self.library.differences(fixtures, used):
+                self.library.announce(difference)
+
+    def _guard(self, playback: Playback, caller: Callable[[], Caller]) -> Guard:
+        guard = Guard(playback.mode, self.scrubber, self.project.allow_hosts, caller)
+        self.sandbox.http.playbacks[guard] = playback
+        return guard
+
+    @contextmanager
+    def _guard_parse(self, path: Path) -> Iterator[list[Request]]:
+        """With no run, the file gets the default recording of a DAG that it names."""
+        if not (playback := self._playback):
+            self._learn_secrets()
+            playback = self.library.open(self.library.dag_named_in(path), None, self.scrubber)
+        caller = Caller(f"parsing {self.project.relative(path)}")
+        guard = self._guard(playback, lambda: caller)
+        try:
+            with guard:
+                yield caller.requests
+        finally:
+            self._outside_tasks.requests += caller.requests
+            if guard.violations:
+                raise DagtestError("\n\n".join(guard.violations))
+
+    def _learn_secrets(self) -> None:
+        self.scrubber.learn_environ(os.environ)
+        if (database := self.sandbox.database).filled:  # A test may have stored connections of its own.
+            for login, password, extra in database.own.execute("SELECT login, password, extra FROM connection"):
+                self.scrubber.learn_connection(json.dumps({"login": login, "password": password, "extra": extra}))

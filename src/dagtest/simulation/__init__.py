@@ -1,0 +1,1 @@
+"""Runs on the virtual clock. It asks the adapter for each decision, and imports no Airflow."""
