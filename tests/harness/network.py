@@ -5,6 +5,7 @@ import json
 import socket
 import ssl
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import urlsplit
@@ -91,7 +92,9 @@ def listening(kind=socket.SOCK_STREAM):
 
 
 def guarded(playback, caller, allow=()):
-    guard = Guard(playback.mode, playback.scrubber, allow, lambda: caller)
+    guard = Guard(
+        playback.mode, playback.scrubber, replace(Session.current.project, allow_hosts=tuple(allow)), lambda: caller
+    )
     guard.requests, guard.playback = caller.requests, playback
     Session.current.sandbox.http.playbacks[guard] = playback
     return guard

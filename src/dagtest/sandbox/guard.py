@@ -5,11 +5,12 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import IO, Literal, Self
 
 from dagtest.errors import DagtestError
+from dagtest.project import Project
 from dagtest.results import Email, Request
 from dagtest.sandbox.environment import laid_over
 from dagtest.sandbox.hosts import AllowedHosts, show
@@ -52,9 +53,9 @@ def network_guard() -> "Guard | None":
 class Guard:
     """Entered round one parse or one run."""
 
-    def __init__(self, mode: Mode, scrubber: Scrubber, hosts: Sequence[str], caller: Callable[[], Caller]) -> None:
+    def __init__(self, mode: Mode, scrubber: Scrubber, project: Project, caller: Callable[[], Caller]) -> None:
         self.mode, self.scrubber, self.caller = mode, scrubber, caller
-        self.allowed = AllowedHosts(hosts)
+        self.allowed = AllowedHosts(project.allow_hosts)
         self.bystanders: set[threading.Thread] = set()  # The threads that were there before, which are the test's own.
         self.violations: list[str] = []
         self._reported: set[tuple[str, str]] = set()

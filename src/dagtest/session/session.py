@@ -180,7 +180,7 @@ class Session:
                 self.library.announce(difference)
 
     def _guard(self, playback: Playback, caller: Callable[[], Caller]) -> Guard:
-        guard = Guard(playback.mode, self.scrubber, self.project.allow_hosts, caller)
+        guard = Guard(playback.mode, self.scrubber, self.project, caller)
         self.sandbox.http.playbacks[guard] = playback
         return guard
 
