@@ -16,7 +16,7 @@ from dagtest.project import CONFIG_FILES, Project
 _EDITORS_FILES = [".*", "*~", "#*#", "*___jb_*"]
 _NOISE = [*_EDITORS_FILES, "*.log", "__pycache__", "pytest-cache-files-*", "*.egg-info", "node_modules", "*-packages"]
 
-_READ_AT_START = {*CONFIG_FILES, "airflow_local_settings.py", ".env", ".airflowignore"}
+_READ_AT_START = {*CONFIG_FILES, "airflow.cfg", "airflow_local_settings.py", ".env", ".airflowignore"}
 
 
 def main(pytest_args: list[str]) -> int:
