@@ -12,10 +12,12 @@ from pathlib import Path
 
 from dagtest.errors import DagtestError
 from dagtest.sandbox.files.home import home_env
+from dagtest.sandbox.guard import unguarded
 
 _KEPT = 30
 
 
+@unguarded()
 def migrated_database(settings: Mapping[str, str], scratch: Path) -> sqlite3.Connection:
     """An in-memory copy. The cached file is built first if it is missing, damaged or stale."""
     import platformdirs
@@ -65,7 +67,7 @@ def _build(path: Path, key: int, settings: Mapping[str, str]) -> None:
         env |= {name: value for name, value in settings.items() if name.startswith("AIRFLOW__DATABASE__")}
         env |= {name: value for name, value in settings.items() if name.endswith(("SLOT_COUNT", "AUTH_MANAGER"))}
         env |= {"AIRFLOW__DATABASE__LOAD_DEFAULT_CONNECTIONS": "False", "AIRFLOW__CORE__LOAD_EXAMPLES": "False"}
-        env["AIRFLOW__CORE__HOSTNAME_CALLABLE"] = "socket.gethostname"  # The guard may be up, and the default asks DNS.
+        env["AIRFLOW__CORE__HOSTNAME_CALLABLE"] = "socket.gethostname"  # The default asks DNS.
         env |= home_env(home) | {"PYTHONPATH": os.pathsep.join(filter(_holds_packages, sys.path))}
         migrate = "import gc; gc.disable(); from airflow.utils import db; db.upgradedb()"
         done = subprocess.run([sys.executable, "-c", migrate], env=env, cwd=home, capture_output=True, text=True)

@@ -1,27 +1,36 @@
 """Knows whether DAG code is running and whose it is, and keeps what it was stopped from doing."""
 
 import contextvars
+import functools
 import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Literal, Self
 
 from dagtest.errors import DagtestError
 from dagtest.project import Project
 from dagtest.results import Email, Request
 from dagtest.sandbox.environment import laid_over
-from dagtest.sandbox.hosts import AllowedHosts, show
+from dagtest.sandbox.hosts import METADATA_ADDRESS, NO_CLOUD_PROBES, AllowedHosts, show
+from dagtest.sandbox.writable import Change, Writable
 from dagtest.scrubbing.scrubber import Scrubber
 
 Mode = Literal["replay", "record", "live"]
 
 _PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
+_SHELLS_PROBES = {name: os.environ.get(name) for name in NO_CLOUD_PROBES}
+_is_own_work = contextvars.ContextVar("is_own_work", default=False)
 _entered: list["Guard"] = []
 # A thread that DAG code started stays DAG code: in a later run, and when it outlives its own.
 _dag_threads: weakref.WeakKeyDictionary[threading.Thread, "Guard"] = weakref.WeakKeyDictionary()
+
+lasting_violations: dict[Path, dict[str, None]] = {}
+"""For each project's root, those of the code that Airflow imports only once. Every later parse and run has them."""
 
 sending_http = contextvars.ContextVar("sending_http", default=False)
 """Set while a real HTTP request is under way that may go out."""
@@ -39,6 +48,8 @@ class Caller:
 
 def current_guard() -> "Guard | None":
     """None unless this thread runs DAG code."""
+    if _is_own_work.get():
+        return None
     thread = threading.current_thread()
     for guard in _entered[-1:]:
         return None if thread in guard.bystanders else guard
@@ -46,8 +57,18 @@ def current_guard() -> "Guard | None":
 
 
 def network_guard() -> "Guard | None":
-    """None also in a live run, which may reach anything."""
+    """None also in a live run, which may reach and change anything."""
     return guard if (guard := current_guard()) and guard.mode != "live" else None
+
+
+@contextmanager
+def unguarded() -> Iterator[None]:
+    """For what dagtest itself does while DAG code is running."""
+    token = _is_own_work.set(True)
+    try:
+        yield
+    finally:
+        _is_own_work.reset(token)
 
 
 class Guard:
@@ -58,6 +79,8 @@ class Guard:
         self.allowed = AllowedHosts(project.allow_hosts)
         self.bystanders: set[threading.Thread] = set()  # The threads that were there before, which are the test's own.
         self.violations: list[str] = []
+        self.is_for_good = False  # Whether its violations are lasting ones.
+        self._project = project
         self._reported: set[tuple[str, str]] = set()
         self._pid = os.getpid()
         self._from_forks: IO[bytes] | None = None
@@ -65,14 +88,18 @@ class Guard:
     def __enter__(self) -> Self:
         self._known_threads = {thread for thread in threading.enumerate() if thread not in _dag_threads}
         self.bystanders = (_entered[-1].bystanders if _entered else self._known_threads) - {threading.current_thread()}
-        self._proxies = laid_over(dict.fromkeys(_PROXY_VARIABLES) | {"no_proxy": "*"} if self.mode == "replay" else {})
-        self._proxies.__enter__()
+        self.is_for_good = any(outer.is_for_good for outer in _entered)
+        offline = dict.fromkeys(_PROXY_VARIABLES) | {"no_proxy": "*"}
+        # Real requests may need the credentials of the machine's cloud role.
+        online = {name: value for name, value in _SHELLS_PROBES.items() if name not in self._project.env}
+        self._environ = laid_over(offline if self.mode == "replay" else online)
+        self._environ.__enter__()
         _entered.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
         _entered.remove(self)
-        self._proxies.__exit__(None, None, None)
+        self._environ.__exit__(None, None, None)
         for thread in set(threading.enumerate()) - self._known_threads:
             _dag_threads[thread] = self
         if file := self._from_forks:
@@ -80,6 +107,20 @@ class Guard:
             with file:
                 file.seek(0)
                 self.violations += dict.fromkeys(file.read().decode().split("\0")[:-1])
+        lasting = lasting_violations.setdefault(self._project.root, {})
+        if self.is_for_good:
+            lasting |= dict.fromkeys(self.violations)
+            self.violations.clear()
+        elif not _entered:
+            self.violations[:0] = lasting
+
+    @functools.cached_property
+    def writable(self) -> Writable:
+        return Writable(self._project)
+
+    @property
+    def is_forked(self) -> bool:
+        return os.getpid() != self._pid
 
     @property
     def is_over(self) -> bool:
@@ -99,6 +140,19 @@ class Guard:
         if not (sending_http.get() or self.allowed.may_reach(host, port)):
             raise DagtestError(self.refuse(self.caller().name, show(host, port), through))
 
+    def check_change(self, change: Change) -> None:
+        if path := self.writable.refused(change):
+            raise DagtestError(self.refuse_change(self.caller().name, change.verb, path))
+
+    def refuse_change(self, who: str, verb: str, path: Path, through: str = "") -> str:
+        folder = path if os.path.isdir(path) or not path.parent.name else path.parent  # noqa: PTH112
+        message = (
+            f"{who} tried to {verb} {path}{f' through {through}' * bool(through)}, and was stopped.\n"
+            f"DAG code may change files only in the project and the temporary folder. Add `{folder} = {folder}` to "
+            f"dagtest_paths to let it change the real folder, or `{folder}` for an empty scratch folder in its place."
+        )
+        return self.report(who, str(path), lambda: self.scrubber.text(message))
+
     def refuse(self, who: str, address: str, through: str = "") -> str:
         message = (
             f"{who} tried to reach {address}{f' through {through}' * bool(through)}, and was stopped.\n"
@@ -113,8 +167,16 @@ class Guard:
         if (who, what) in self._reported or len(self._reported) >= 30:
             return message
         self._reported.add((who, what))
-        self.violations.append(message := explain() if len(self._reported) <= 5 else message)
-        if self._from_forks and os.getpid() != self._pid:
+        if METADATA_ADDRESS.search(what):
+            message = (
+                f"{who} tried to reach {self.scrubber.text(what)}, and was stopped.\n"
+                "That is a cloud's metadata service, where a client looks for real credentials when it has none. "
+                "Give its connection made-up credentials in your fixtures, or give the task a result with `stubs`."
+            )
+        elif len(self._reported) <= 5:
+            message = explain()
+        self.violations.append(message)
+        if self._from_forks and self.is_forked:
             self._from_forks.write(message.encode(errors="replace") + b"\0")
         return message
 

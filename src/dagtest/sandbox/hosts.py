@@ -11,6 +11,14 @@ from dagtest.errors import DagtestError
 
 # The system's own services, and the sockets that multiprocessing makes for itself.
 _SYSTEM_SOCKETS = re.compile(r"(/var)?/run/(nscd|systemd|dbus|syslog)\b|/var/lib/sss/|/dev/log$|.*/pymp-|@listener-")
+# Where a cloud's machine gets its real credentials.
+METADATA_ADDRESS = re.compile(
+    r"(?i)(^|//|\[|ffff:)(169\.254\.\d+\.\d+|100\.100\.100\.200|168\.63\.129\.16|fd00:ec2::\w+|fd20:ce::254"
+    r"|metadata(\.google\.internal|\.goog)?|instance-data(\.ec2\.internal)?)\.?([]:/]|$)"
+)
+NO_CLOUD_PROBES = dict.fromkeys(
+    ["AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK", "SNOWFLAKE_DISABLE_PLATFORM_DETECTION"], "true"
+)
 
 
 def show(host: str, port: int | None) -> str:

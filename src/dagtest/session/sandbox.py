@@ -9,9 +9,11 @@ from dagtest.adapter.database import MetadataDatabase
 from dagtest.adapter.lookups import Lookups
 from dagtest.adapter.migration import migrated_database
 from dagtest.adapter.protocol import AirflowAdapter
+from dagtest.adapter.site_code import GUARD_SITE_CODE
 from dagtest.adapter.startup import Startup, refuse_if_imported
 from dagtest.patching import PatchGroup
 from dagtest.sandbox.files.home import AirflowHome
+from dagtest.sandbox.files.writes import GUARD_WRITES, audit_writes
 from dagtest.sandbox.network.children import GUARD_CHILDREN
 from dagtest.sandbox.network.sockets import GUARD_SOCKETS, audit
 from dagtest.sandbox.time.clock import divert_time
@@ -36,7 +38,9 @@ class Sandbox:
         self.services = [self.http, EmailService()]
         divert_time()
         sys.addaudithook(audit)
-        PatchGroup(GUARD_SOCKETS + GUARD_CHILDREN).apply(on_import=True)
+        sys.addaudithook(audit_writes)
+        PatchGroup(GUARD_SOCKETS + GUARD_CHILDREN + GUARD_WRITES).apply(on_import=True)
+        GUARD_SITE_CODE.apply(guard_parse, on_import=True)
         for service in self.services:
             service.start()
 

@@ -11,10 +11,22 @@ from pathlib import Path
 
 from dagtest.errors import DagtestError
 from dagtest.project import Project
+from dagtest.sandbox.hosts import NO_CLOUD_PROBES
 
 _NAMES_A_REAL_AIRFLOW = re.compile(r"AIRFLOW_(HOME|CONFIG)$|AIRFLOW__\w+__SQL_ALCHEMY_CONN(_ASYNC)?(_CMD|_SECRET)?$")
 _NAMES_REAL_SECRETS = re.compile(r"AIRFLOW__(SECRETS__BACKEND|WORKERS__SECRETS_BACKEND)")
+_NO_TELEMETRY = {
+    "DO_NOT_TRACK": "true",  # dag-factory, Cosmos, dbt and many more.
+    "SCARF_NO_ANALYTICS": "true",
+    "DBT_SEND_ANONYMOUS_USAGE_STATS": "false",
+    "GX_ANALYTICS_ENABLED": "false",
+    "GE_USAGE_STATS": "false",
+    "RUNTIME__DLTHUB_TELEMETRY": "false",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 _DEFAULTS = {
+    **NO_CLOUD_PROBES,
+    **_NO_TELEMETRY,
     "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
     "AIRFLOW__CORE__FERNET_KEY": "",
     "AIRFLOW__CORE__HOSTNAME_CALLABLE": "socket.gethostname",  # The default asks DNS.
@@ -63,6 +75,12 @@ class AirflowHome:
     def _remove_home(self, owner: int) -> None:
         if os.getpid() == owner:  # A forked child shares the home.
             shutil.rmtree(self.path, ignore_errors=True)
+
+
+def child_defaults() -> dict[str, str]:
+    """What a child process needs to stay in the sandbox, also if it is given an environment of its own."""
+    ours = {"AIRFLOW_HOME", *_DEFAULTS}
+    return {name: os.environ[name] for name in os.environ if name in ours or name.startswith("AIRFLOW__")}
 
 
 def home_env(home: Path) -> dict[str, str]:

@@ -1,9 +1,11 @@
-"""Keeps the processes that DAG code starts off the network, and learns where they tried to go.
+"""Keeps the processes that DAG code starts off the network and the user's files, and learns what they tried.
 
-Everywhere, their proxy variables point at a proxy that refuses all. On Linux the kernel also asks before any connects.
+Everywhere, their proxy variables point at a proxy that refuses all. On Linux the kernel also asks before any connects
+or changes a file.
 """
 
 import contextlib
+import errno
 import functools
 import os
 import re
@@ -16,7 +18,9 @@ from concurrent.futures import Future
 from typing import Any
 
 from dagtest.patching import PatchGroup, mends
-from dagtest.sandbox.guard import Guard, network_guard
+from dagtest.sandbox.files import landlock
+from dagtest.sandbox.files.home import child_defaults
+from dagtest.sandbox.guard import Guard, current_guard
 from dagtest.sandbox.hosts import is_own_name, show
 from dagtest.sandbox.network import seccomp
 
@@ -33,7 +37,9 @@ class ChildWatcher:
 
     def __init__(self, guard: Guard) -> None:
         self._guard, self._allowed = guard, guard.allowed
-        self._report = functools.partial(guard.refuse, guard.caller().name, through="a child process")
+        self._writable, who = guard.writable, guard.caller().name
+        self._report = functools.partial(guard.refuse, who, through="a child process")
+        self._report_change = functools.partial(guard.refuse_change, who, through="a child process")
 
     def start(self, spawn: Callable[[Environ], Any]) -> Any:
         """Call `spawn` with the variables that the child must get, and give back what it gives."""
@@ -54,6 +60,7 @@ class ChildWatcher:
                     listener.set_result(seccomp.watch_this_thread())
                 finally:
                     listener.cancel()
+                landlock.confine_this_thread(self._writable, is_watched=listener.result() is not None)
                 result.set_result(spawn(environ))
             except BaseException as error:
                 result.set_exception(error)
@@ -92,6 +99,17 @@ class ChildWatcher:
 
     def _answer(self, listener: int) -> None:
         question = seccomp.Question(listener)
+        (self._answer_change if question.is_about_files else self._answer_address)(question)
+
+    def _answer_change(self, question: seccomp.Question) -> None:
+        with contextlib.suppress(OSError, OverflowError):  # If its memory is closed to us, Landlock alone decides.
+            for change in question.changes():
+                if path := self._writable.refused(change, question.pid):
+                    self._report_change(change.verb, path)
+                    return question.refuse(errno.EACCES)
+        return question.allow()
+
+    def _answer_address(self, question: seccomp.Question) -> None:
         try:
             address = question.address()
         except OSError:  # Its memory is closed to us, as that of ssh-agent and gpg is.
@@ -124,11 +142,18 @@ def _popen(start: Any, args: Any, environ: Environ) -> Any:
 
 
 def _posix_spawn(start: Any, args: Any, environ: Environ) -> Any:
-    return start(*args[:2], _with(args[2], environ))
+    # It holds the GIL until the child has opened its files, so nobody could answer the kernel about them.
+    with contextlib.ExitStack() as opened:
+        actions = list(start.keywords.get("file_actions") or ())
+        for at, (kind, descriptor, *how) in enumerate(actions):
+            if kind == os.POSIX_SPAWN_OPEN:
+                opened.callback(os.close, file := os.open(*how))
+                actions[at] = os.POSIX_SPAWN_DUP2, file, descriptor
+        return start(*args[:2], _with(args[2], environ), file_actions=actions)
 
 
 def _system(start: Any, args: Any, environ: Environ) -> Any:
-    return start(f"export {shlex.join(map('='.join, environ.items()))}; {os.fsdecode(args[0])}")
+    return start(f"export {shlex.join(map('='.join, environ.items()))}; " * bool(environ) + os.fsdecode(args[0]))
 
 
 def _multiprocessing(start: Any, args: Any, environ: Environ) -> Any:
@@ -136,17 +161,19 @@ def _multiprocessing(start: Any, args: Any, environ: Environ) -> Any:
 
 
 def _with(given: Mapping[Any, Any] | None, environ: Environ) -> dict[Any, Any]:
-    inherited = os.environ if given is None else given
-    return {name: value for name, value in inherited.items() if os.fsdecode(name) not in environ} | environ
+    if given is None:
+        return {**os.environ, **environ}
+    return child_defaults() | {os.fsdecode(name): value for name, value in given.items()} | environ
 
 
 def _guard_spawns(target: str, spawn: Callable[[Any, Any, Environ], Any]) -> None:
     @mends(target, GUARD_CHILDREN)
     def start(start: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """A child process of DAG code is guarded too."""
-        if hasattr(_starting, "now") or not (guard := network_guard()):
+        if hasattr(_starting, "now") or not (guard := current_guard()):
             return start(*args, **options)
-        return ChildWatcher(guard).start(functools.partial(spawn, functools.partial(start, **options), args))
+        call = functools.partial(spawn, functools.partial(start, **options), args)
+        return call({}) if guard.mode == "live" else ChildWatcher(guard).start(call)
 
 
 _guard_spawns("subprocess:Popen._execute_child", _popen)
