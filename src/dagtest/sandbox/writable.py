@@ -30,6 +30,9 @@ _ALWAYS = [Path(tempfile.gettempdir()), Path("/tmp"), Path("/dev/shm"), *(_HOME 
 _CLOSED = {_HOME, *(_HOME / name for name in (".aws", ".ssh", ".gnupg", "airflow"))}
 _OWN_STREAM = re.compile(r"/dev/(std(in|out|err)|fd/\d+)$|/proc/self/fd/\d+$")
 
+SCRATCH_ROUND = "DAGTEST_SCRATCH_ROUND"
+"""A variable that changes whenever the scratch folders are emptied."""
+
 tests_own: set[Path] = set()
 """pytest's base for `tmp_path`, which can be anywhere."""
 
@@ -44,6 +47,7 @@ class Writable:
     def __init__(self, project: Project) -> None:
         own = [project.root, project.dags, project.fixtures, *project.paths, *filter(None, project.paths.values())]
         self.folders = [*_usual_folders(), *own, *tests_own]
+        self._scratch = [point for point, source in project.paths.items() if not source]
         self.main_cache = _HOME / ".cache"
         coverage = getattr(sys.modules.get("coverage"), "Coverage", None)
         measuring = coverage and coverage.current()
@@ -57,6 +61,8 @@ class Writable:
         is_whole = change.follows_link or given.name == ".." or change.path.endswith("/")
         path = Path(os.path.realpath(given)) if is_whole else Path(os.path.realpath(given.parent), given.name)
         nearest = next((each for each in (path, *path.parents) if each in self.folders or each in _CLOSED), None)
+        if nearest in self._scratch:
+            os.environ.get(SCRATCH_ROUND)  # A file that writes here as it is parsed is thus parsed again for each test.
         is_harmless = (
             nearest in self.folders
             or "__pycache__" in path.parts

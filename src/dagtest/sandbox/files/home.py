@@ -1,6 +1,7 @@
 """A throwaway Airflow home, and the environment that points Airflow at it and away from the user's own."""
 
 import atexit
+import functools
 import os
 import re
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from dagtest.errors import DagtestError
 from dagtest.project import Project
+from dagtest.sandbox.files.mounts import DeployedFolders
 from dagtest.sandbox.hosts import NO_CLOUD_PROBES
 
 _NAMES_A_REAL_AIRFLOW = re.compile(r"AIRFLOW_(HOME|CONFIG)$|AIRFLOW__\w+__SQL_ALCHEMY_CONN(_ASYNC)?(_CMD|_SECRET)?$")
@@ -42,17 +44,27 @@ class AirflowHome:
 
     def __init__(self) -> None:
         self.shell = {name: os.environ.pop(name) for name in list(os.environ) if re.match("_?AIRFLOW_", name)}
-        self.path = Path(tempfile.mkdtemp(prefix="dagtest-")).resolve()
-        self.database_path = self.path / "airflow.db"
-        (self.path / "airflow.cfg").touch()  # Spares Airflow from writing its own.
+        self.folders = DeployedFolders()
         self._applied: dict[str, str] = {}
         self._allowed: Mapping[str, str] = {}
+
+    @functools.cached_property
+    def path(self) -> Path:
+        """Made after the mounts, which could keep it from being removed."""
+        path = Path(tempfile.mkdtemp(prefix="dagtest-")).resolve()
+        (path / "airflow.cfg").touch()  # Spares Airflow from writing its own.
         atexit.register(self._remove_home, os.getpid())
+        return path
+
+    @property
+    def database_path(self) -> Path:
+        return self.path / "airflow.db"
 
     def apply(self, project: Project, fixture_env: Mapping[str, str]) -> None:
         """Set the project's values. What a conftest or a test has set since the last call stays."""
         if refused := [name for name in project.env if _NAMES_A_REAL_AIRFLOW.match(name)]:
             raise DagtestError(f"dagtest_env cannot set {refused[0]}: tests have their own Airflow home and database.")
+        self.folders.prepare(project)
         folders = {"AIRFLOW__CORE__DAGS_FOLDER": project.dags, "AIRFLOW__CORE__PLUGINS_FOLDER": project.plugins}
         wanted = _DEFAULTS | {name: str(path) for name, path in folders.items()} | project.env | dict(fixture_env)
         for name in self._applied.keys() - wanted.keys():
