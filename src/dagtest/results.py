@@ -47,6 +47,9 @@ class Email:
     to: list[str]
     subject: str
     body: str
+    cc: list[str] = field(default_factory=list)
+    bcc: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

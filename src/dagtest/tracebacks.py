@@ -29,5 +29,10 @@ def is_installed(module: ModuleType) -> bool:
     return _is_a_library(str(getattr(module, "__file__", "")))
 
 
+def is_own_code(file: str) -> bool:
+    """Whether it is the project's or its tests'."""
+    return not _is_a_library(file) and not _MACHINERY.search(file)
+
+
 def _is_a_library(file: str) -> bool:
     return bool(INSTALLED.search(file)) or file.startswith(sysconfig.get_path("stdlib"))

@@ -40,6 +40,8 @@ TRIGGERS = {
     "manual_run_of_a_cron_dag": [Trigger("2025-03-01T07:00:00+00:00")],
     "manual_run_of_an_interval_dag": [Trigger("2025-03-01T07:00:00+00:00")],
 }
+# In these the scheduler is right to find that a worker has gone without a word.
+WORKER_SAYS_NOTHING = ("worker_", "map_label_length")
 
 
 def case_of(dag_id):

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import httpx
 import sqlalchemy
+import yaml
 from cases import AIRFLOW
 
 AIRFLOW_3 = not AIRFLOW.startswith("2.")
@@ -44,9 +45,17 @@ class Deployment(contextlib.ExitStack):
         self.notes.touch()
         port = free_port()
         self._configure(self._start_postgres(), port)
+        shutil.copytree(self.dags.with_name("config"), self.home / "config")
         for command in (["db", "migrate"], ["dags", "reserialize"]):
             if self._airflow(*command).wait():
                 sys.exit(f"airflow {' '.join(command)} failed")
+        for name, size in yaml.safe_load((self.dags.with_name("fixtures") / "pools.yaml").read_text()).items():
+            pool = {"include_deferred": False} | (size if isinstance(size, dict) else {"slots": size})
+            self.rows(
+                "insert into slot_pool (pool, slots, include_deferred) values (:name, :slots, :include_deferred)",
+                name=name,
+                **pool,
+            )
         # The log servers listen on every interface, so they stay off.
         services = [["scheduler", "--skip-serve-logs"], ["triggerer", "--skip-serve-logs"]]
         for command in services + ([["api-server"], ["dag-processor"]] if AIRFLOW_3 else []):
@@ -147,12 +156,15 @@ class Deployment(contextlib.ExitStack):
 
     def _configure(self, database_url, port):
         """Sets this process's environment, which the services inherit. No Airflow setting of the user's survives."""
-        for name in [name for name in os.environ if name.startswith("AIRFLOW") or name.lower().endswith("_proxy")]:
+        for name in [
+            name for name in os.environ if name.startswith(("AIRFLOW", "PYTHONPATH")) or name.lower().endswith("_proxy")
+        ]:
             del os.environ[name]
         parser = "DAG_PROCESSOR" if AIRFLOW_3 else "SCHEDULER"
         settings = {
             "DATABASE__SQL_ALCHEMY_CONN": database_url,
             "CORE__DAGS_FOLDER": self.dags,
+            "CORE__PLUGINS_FOLDER": self.dags.with_name("plugins"),
             "CORE__LOAD_EXAMPLES": False,
             "CORE__EXECUTOR": "LocalExecutor",
             "CORE__PARALLELISM": 16,
@@ -167,7 +179,6 @@ class Deployment(contextlib.ExitStack):
             # The rest only spares a small machine, or allows for a busy one.
             f"{parser}__MIN_FILE_PROCESS_INTERVAL": 40,
             "CORE__DAGBAG_IMPORT_TIMEOUT": 300,
-            "CORE__TASK_SUCCESS_OVERTIME": 120,
             "SCHEDULER__TRIGGER_TIMEOUT_CHECK_INTERVAL": 3,
             "WORKERS__EXECUTION_API_TIMEOUT": 60,
         }
@@ -176,7 +187,6 @@ class Deployment(contextlib.ExitStack):
             AIRFLOW_HOME=str(self.home),
             CASE_NOTES=str(self.notes),
             PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            PYTHONPATH=str(self.dags),
         )
 
     def _airflow(self, *command):

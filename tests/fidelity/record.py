@@ -18,7 +18,7 @@ import cases
 from deployment import Deployment
 
 CASES_AT_ONCE = 12
-CASE_SECONDS = 400
+CASE_SECONDS = 480
 # A DAG callback can wait for the next time that its file is parsed.
 QUIET_SECONDS = 55
 
@@ -81,12 +81,12 @@ def record(airflow, chosen):
         case, key = cases.case_of(run["dag_id"]), (run["dag_id"], run["run_id"])
         scheduled = run["run_type"] == "scheduled"
         # An example DAG also gets a run for today, which is no part of its case.
-        if scheduled == cases.is_scheduled(case):
+        if case in runs and (cases.is_scheduled(case) or not scheduled):
             date = run.get("logical_date", run.get("execution_date"))
             interval = run["data_interval_start"], run["data_interval_end"]
             facts = run["dag_id"], run["run_type"], run["state"], date, interval, tasks.get(key, [])
             runs[case].append(cases.run_lines(*facts, given_date=scheduled or key in pressed))
-    raced = {cases.case_of(dag_id) for dag_id in airflow.raced_dags()}
+    raced = {cases.case_of(dag_id) for dag_id in airflow.raced_dags() if not dag_id.startswith(cases.WORKER_SAYS_NOTHING)}
     return {case: cases.case_lines(case, found, airflow.notes) for case, found in runs.items()}, raced
 
 

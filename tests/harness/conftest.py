@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import pytest
 
 from dagtest import RunFailed
+from dagtest.failures import failure_text
 from dagtest.project import Project
-from dagtest.report.terminal import failure_text
 from dagtest.session.options import Options
 from dagtest.session.session import Session
 

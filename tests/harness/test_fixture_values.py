@@ -112,7 +112,7 @@ def test_connections_can_share_fields_through_an_anchor(with_files):
 
 
 def test_astros_settings_lie_under_the_fixtures_and_the_roots_env_is_not_read(with_files):
-    project = with_files({"variables.yaml": "stage: test", "pools.json": '{"exported": {"slots": 3}, "short": 1}'})
+    project = with_files({"variables.yaml": "stage: test", "pools.json": '{"exported": {"slots": 3, "include_deferred": true}, "short": 1}'})
     (project.root / ".env").write_text("AIRFLOW_VAR_REAL=secret")
     (project.root / "airflow_settings.yaml").write_text("""
 airflow:
@@ -133,7 +133,7 @@ airflow:
         "AIRFLOW_CONN_DB": '{"conn_type": "postgres", "host": "h", "port": 5432, "extra": {"ssl": true}}',
         "AIRFLOW_CONN_API": "http://api",
     }
-    assert fixture_pools(project) == {"small": 2, "exported": 3, "short": 1}
+    assert fixture_pools(project) == {"small": (2, False), "exported": (3, True), "short": (1, False)}
 
 
 def test_settings_in_an_env_file_are_not_applied(with_files):

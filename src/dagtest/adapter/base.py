@@ -1,6 +1,7 @@
 """What Airflow 2 and 3 have in common. `protocol.AirflowAdapter` says what each method is for."""
 
 import contextlib
+import json
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from dagtest.adapter.tracked import TrackedRun
 from dagtest.errors import BrokenDag
 from dagtest.patching import Patch, PatchGroup, mends, skips, swapped
 from dagtest.results import RunPlan
+from dagtest.sandbox.process.edge import alarm_kept
 from dagtest.tracebacks import own_traceback
 from dagtest.versions import since
 
@@ -84,7 +86,8 @@ class BaseAdapter:
     def dag_bag(self, folder: Path, import_file: ImportFile) -> Iterator[Any]:
         options = {"bundle_path": folder} if since(3) else {}
         bag = moved("DagBag")(dag_folder=str(folder), collect_dags=False, **options)
-        with swapped(self, _import_file=import_file), logs.captured(), BaseAdapter._bag_dag.apply(self, to=bag):
+        BaseAdapter._bag_dag.apply(self, to=bag)
+        with swapped(self, _import_file=import_file), logs.captured(), alarm_kept():
             yield bag
 
     @mends(moved_target("DagBag.bag_dag"))
@@ -106,15 +109,30 @@ class BaseAdapter:
         dags += sorted({id(dag): dag for dag, _ in made}.values(), key=lambda dag: dag.dag_id)
 
     def serialize(self, dag: Any, *, validate: bool) -> dict[str, Any]:
-        return _serializer().to_dict(dag)["dag"] if validate else _serializer().serialize_dag(dag)
+        return self._to_dict(dag)["dag"] if validate else _serializer().serialize_dag(dag)
+
+    def _to_dict(self, dag: Any) -> dict[str, Any]:
+        return refuse_nan(_serializer().to_dict(dag))
 
     @contextmanager
-    def _serializing(self, dag: Any) -> Iterator[Any]:
+    def _serializing(self, dag: Any) -> Iterator[None]:
         try:
-            yield _serializer()
+            yield
         except Exception as error:
             cause = own_traceback(error)
             raise BrokenDag(f"DAG {dag.dag_id!r} does not serialize, so no scheduler would run it:\n{cause}") from None
+
+    def forget_file_systems(self) -> None:
+        for name in ("airflow.io.store", "airflow.sdk.io.store"):
+            getattr(sys.modules.get(name), "__dict__", {}).get("_STORE_CACHE", {}).clear()
+        if fsspec := sys.modules.get("fsspec.spec"):
+            kinds = [fsspec.AbstractFileSystem]
+            for kind in kinds:
+                kinds += kind.__subclasses__()
+                kind.clear_instance_cache()
+        if memory := sys.modules.get("fsspec.implementations.memory"):
+            memory.MemoryFileSystem.store.clear()
+            memory.MemoryFileSystem.pseudo_dirs[:] = [""]
 
     def sample_dag(self) -> Any:
         with moved("DAG")("dagtest_warm_up", start_date=datetime(2025, 1, 1, tzinfo=UTC), schedule="@daily") as dag:
@@ -127,6 +145,14 @@ class BaseAdapter:
 
         options = {self.DATE_OPTION: plan.logical_date, **options}
         return call_dag_test(dag, options, lambda session: load_dag_run(play(), session))
+
+
+def refuse_nan(serialized: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(serialized, allow_nan=False, default=str, skipkeys=True)
+    except ValueError:
+        raise ValueError("It holds a float that is NaN or infinite, and PostgreSQL refuses to store those.") from None
+    return serialized
 
 
 def _serializer() -> Any:

@@ -1,5 +1,6 @@
 """The in-memory SQLite database that stands in for Airflow's."""
 
+import re
 import sqlite3
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,6 +9,9 @@ from functools import cached_property
 from typing import Any
 
 from dagtest.errors import DagtestError
+
+_WRITTEN_BY_TASKS = [(table, column) for table in ("xcom", "xcom_v2") for column in ("key", "value")]
+_WRITTEN_BY_TASKS += [("task_instance", "rendered_map_index"), ("variable", "key"), ("dag_run", "run_id")]
 
 
 def stored_time(moment: datetime) -> str:
@@ -19,6 +23,23 @@ def read_time(text: str) -> datetime:
     return datetime.fromisoformat(text).replace(tzinfo=UTC)
 
 
+def _limit_lengths(database: sqlite3.Connection) -> None:
+    """SQLite stores text of any length. PostgreSQL keeps to a column's, and takes no NUL in JSON."""
+    for table, column in _WRITTEN_BY_TASKS:
+        types = {name: kind for _, name, kind, *_ in database.execute(f"PRAGMA table_info({table})")}
+        if length := re.search(r"\d+", types.get(column, "")):
+            is_bad, what = f"length(NEW.{column}) > {length[0]}", f"text of over {length[0]} characters"
+        elif types.get(column) == "JSON":
+            is_bad, what = rf"instr(replace(NEW.{column}, '\\', ''), '\u0000')", "a NUL character"
+        else:
+            continue
+        for event in ("INSERT", f"UPDATE OF {column}"):
+            database.execute(
+                f"CREATE TRIGGER dagtest_{table}_{column}_{event[:6]} BEFORE {event} ON {table} WHEN {is_bad} "
+                f"BEGIN SELECT RAISE(ABORT, 'PostgreSQL refuses {what} in {table}.{column}'); END"
+            )
+
+
 class MetadataDatabase:
     """Filled on first use, so a test that needs no database pays for none."""
 
@@ -26,6 +47,7 @@ class MetadataDatabase:
         self._empty = empty
         self._kept: sqlite3.Connection | None = None
         self.uri = "file:dagtest?mode=memory&cache=shared"
+        self.is_barred: Callable[[], bool] = lambda: False  # Whether the code that is running may not use it.
         self.used = False  # Whether it may differ from what was last kept.
         self.touched: defaultdict[str, dict[int, None]] = defaultdict(dict)
         """The rows of watched tables that have changed, in order."""
@@ -34,6 +56,7 @@ class MetadataDatabase:
     def own(self) -> sqlite3.Connection:
         """A connection for plain SQL. The database lives as long as it stays open."""
         self._kept = self._empty()
+        _limit_lengths(self._kept)
         connection = sqlite3.connect(self.uri, uri=True, check_same_thread=False, isolation_level=None)
         self._kept.backup(connection)
         connection.execute("PRAGMA foreign_keys=ON")

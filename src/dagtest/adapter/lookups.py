@@ -1,13 +1,13 @@
 """Watches DAG code ask for variables and connections."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from dagtest.adapter.database import MetadataDatabase
-from dagtest.fixtures.values import CONNECTION, VARIABLE
-from dagtest.patching import PatchGroup, mends
+from dagtest.fixtures.values import CONNECTION, VARIABLE, from_environ, to_environ
+from dagtest.patching import PatchGroup, Target, mends
 from dagtest.project import Project
 
 _BACKEND = "airflow.secrets.environment_variables:EnvironmentVariablesBackend"
@@ -20,7 +20,7 @@ class Lookup(NamedTuple):
 
     @property
     def env_name(self) -> str:
-        return (VARIABLE if self.kind == "variable" else CONNECTION) + self.key.upper()
+        return to_environ((VARIABLE if self.kind == "variable" else CONNECTION) + self.key.upper())
 
     def advice(self, project: Project) -> str:
         file = project.relative(project.fixtures / f"{self.kind}s.yaml")
@@ -36,6 +36,7 @@ class Lookups:
     def __init__(self, database: MetadataDatabase) -> None:
         self._database = database
         self._listeners: list[Seen] = []
+        self.deleted: set[str] = set()  # The variables of the environment that the current test has deleted.
         _PATCHES.apply(self, on_import=True)
 
     @contextmanager
@@ -47,7 +48,40 @@ class Lookups:
             self._listeners.pop()
 
     def value(self, lookup: Lookup) -> str | None:
-        return self._stored(lookup) or os.environ.get(lookup.env_name)
+        return self._stored(lookup) or self._in_environment(lookup)
+
+    def _in_environment(self, lookup: Lookup) -> str | None:
+        text = os.environ.get(lookup.env_name)
+        return None if text is None or lookup.env_name in self.deleted else from_environ(text)
+
+    def stored_variables(self) -> dict[str, tuple[Any, ...]]:
+        rows = (
+            self._database.own.execute("SELECT key, val, is_encrypted FROM variable") if self._database.filled else []
+        )
+        return {row[0]: row for row in rows}
+
+    def store_variables(self, rows: Iterable[tuple[Any, ...]]) -> None:
+        for row in rows:
+            self._database.own.execute("INSERT OR REPLACE INTO variable (key, val, is_encrypted) VALUES (?, ?, ?)", row)
+            self._database.used = True
+
+    def forget_changes(self, names: Collection[str]) -> None:
+        """These names in the environment are about to get a test's values, which earlier runs must not hide."""
+        self.deleted -= set(names)
+        for key in self.stored_variables() if names else ():
+            if Lookup("variable", key).env_name in names:
+                self._database.own.execute("DELETE FROM variable WHERE key = ?", [key])
+                self._database.used = True
+
+    def _move_to_database(self, change: Any, *args: Any, **options: Any) -> Any:
+        """Only a variable in the database can be updated or deleted, and a fixture's is in the environment."""
+        lookup = Lookup(
+            "variable", str(options.get("key") or next(each for each in args if not isinstance(each, type)))
+        )
+        if (value := self._in_environment(lookup)) is not None:
+            self.store_variables([] if self._stored(lookup) else [(lookup.key, value, False)])
+            self.deleted.add(lookup.env_name)
+        return change(*args, **options)
 
     def _stored(self, lookup: Lookup) -> str | None:
         if not self._database.filled:
@@ -65,13 +99,20 @@ class Lookups:
     def _get_variable(self, get: Any, backend: Any, key: str, *args: Any, **options: Any) -> Any:
         """A value in the environment hides a later `Variable.set`, which fixtures must not do."""
         self._note(lookup := Lookup("variable", str(key)))
-        return None if self._stored(lookup) else get(backend, key, *args, **options)
+        if self._stored(lookup) or lookup.env_name in self.deleted:
+            return None
+        return (value := get(backend, to_environ(key.upper()), *args, **options)) and from_environ(value)
 
     @mends(f"{_BACKEND}.get_conn_value", _PATCHES)
     def _get_connection(self, get: Any, backend: Any, conn_id: str, *args: Any, **options: Any) -> Any:
         """A file must be parsed again when a connection that it read changes."""
         self._note(Lookup("connection", str(conn_id)))
-        return get(backend, conn_id, *args, **options)
+        return (value := get(backend, to_environ(conn_id.upper()), *args, **options)) and from_environ(value)
+
+
+_SDK_DELETE: Target = {(3,): "airflow.sdk.definitions.variable:Variable.delete"}
+for _target in ("airflow.models.variable:Variable.update", "airflow.models.variable:Variable.delete", _SDK_DELETE):
+    mends(_target, _PATCHES)(Lookups._move_to_database)
 
 
 def advice_for(text: str, seen: Seen, project: Project) -> list[str]:

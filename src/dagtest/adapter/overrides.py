@@ -67,6 +67,12 @@ class Overrides:
         if self.only_feeds(task.task_id) and not is_mapped_operator(task):
             task = copy.copy(task)
             vars(task).update(template_fields=(), outlets=[])
+        if task.task_id in self.stubs and not is_mapped_operator(task):
+            # An operator may do its work before `execute`, as SubDagOperator does.
+            for name in ("pre_execute", "post_execute"):
+                if getattr(type(task), name) is not (plain := getattr(moved("BaseOperator"), name)):
+                    task = copy.copy(task)
+                    vars(task)[name] = plain.__get__(task)
         return task
 
     def prepare(self, scheduler_dag: Any) -> None:

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from dagtest.adapter.tracked import Limit, TrackedRun, TrackedTask
+from dagtest.fixtures.values import Pool
 from dagtest.results import RunPlan
 
 ImportFile = Callable[[ModuleType, Callable[[ModuleType], None]], None]
@@ -96,8 +97,11 @@ class AirflowAdapter(Hashable, Protocol):
     def sample_dag(self) -> Any: ...
 
     # Runs.
+    def forget_file_systems(self) -> None:
+        """ObjectStoragePath keeps each one, with the connection and the files that it first saw."""
+
     def store_dag(self, dag: Any) -> None: ...
-    def start_scheduler(self, pools: Mapping[str, int]) -> tuple[Scheduler, Any]:
+    def start_scheduler(self, pools: Mapping[str, Pool]) -> tuple[Scheduler, Any]:
         """Also gives the installed version's subclass of `worker.Worker`."""
 
     def through_dag_test(self, dag: Any, plan: RunPlan, options: Any, play: Callable[[], TrackedRun]) -> Any:

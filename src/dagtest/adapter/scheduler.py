@@ -19,6 +19,7 @@ from dagtest.adapter.rows import Rows, load_dag_run, load_tis
 from dagtest.adapter.structure import arguments
 from dagtest.adapter.tracked import FINISHED, UNDER_WAY, Limit, TrackedRun, TrackedTask
 from dagtest.errors import DagtestError
+from dagtest.fixtures.values import Pool
 from dagtest.patching import PatchGroup, skips
 from dagtest.results import Interval, Run, RunPlan
 from dagtest.versions import since
@@ -40,17 +41,20 @@ class BaseScheduler(Rows, Readiness, ABC):
     QUEUED_AS: str  # The state in which its worker expects a task.
     RESCHEDULES_OF_TASK: str  # How `task_reschedule` joins `task_instance`.
 
-    def __init__(self, database: MetadataDatabase, pools: Mapping[str, int]) -> None:
+    def __init__(self, database: MetadataDatabase, pools: Mapping[str, Pool]) -> None:
         with _NO_EXECUTOR.apply():
             self.job = SchedulerJobRunner(Job())
         _NO_TIMED_RUNS.apply(to=self.job)
         Rows.__init__(self, database)
         Readiness.__init__(self)
-        self._pools = dict(self._ask("SELECT pool, slots FROM slot_pool")) | dict(pools)
+        stored = self._ask("SELECT pool, slots, include_deferred FROM slot_pool")
+        self._pools = {name: Pool(*size) for name, *size in stored} | dict(pools)
+        self._other_pools = Pool(0 if pools else -1)  # A project with no list of pools has said nothing of them.
         self._parallelism = settings.getint("core", "parallelism") or math.inf
-        self._asset_queue = f"{self.ASSET}_dag_run_queue"
+        self._asset_queues = [f"{self.ASSET}_dag_run_queue", *["partitioned_asset_key_log"] * since(3, 2)]
         self._serialized: dict[int, Any] = {}
-        database.watch(self._asset_queue, "created_at")
+        for table in self._asset_queues:
+            database.watch(table, "created_at")
 
     @abstractmethod
     def _load_serialized(self, dag_id: str, session: Any) -> Any: ...
@@ -110,7 +114,7 @@ class BaseScheduler(Rows, Readiness, ABC):
             self._ask("UPDATE dag_run SET state = 'failed' WHERE id = ? AND state IN ('queued', 'running')", [run.id])
 
     def has_asset_events(self) -> bool:
-        return bool(self._touched.pop(self._asset_queue, None))
+        return any([self._touched.pop(table, None) for table in self._asset_queues])  # noqa: C419
 
     def changed_runs(self) -> Iterator[TrackedRun]:
         for run in super().changed_runs():
@@ -126,10 +130,11 @@ class BaseScheduler(Rows, Readiness, ABC):
 
     def limits_on(self, task: TrackedTask) -> list[Limit]:
         run, operator = task.run, task.serialized
-        slots = self._pools.get(operator.pool, -1)  # A pool that the fixtures do not size is taken to be big enough.
+        slots, counts_deferred = self._pools.get(task.pool, self._other_pools)
+        pool = f"pool {task.pool!r}" + ", which is not in the project's list of pools" * (task.pool not in self._pools)
         limits = [
             Limit("parallelism", None, self._parallelism),
-            Limit(f"pool {operator.pool!r}", None, math.inf if slots < 0 else slots, operator.pool_slots),
+            Limit(pool, None, math.inf if slots < 0 else slots, task.pool_slots, counts_deferred),
             Limit("max_active_tasks", run if since(3) else run.dag_id, run.dag.max_active_tasks),
         ]
         for name, scope in (("max_active_tis_per_dag", run.dag_id), ("max_active_tis_per_dagrun", run)):
@@ -186,7 +191,7 @@ class BaseScheduler(Rows, Readiness, ABC):
 
     def start_queued_runs(self) -> None:
         with create_session() as session:
-            if self._ask(f"SELECT 1 FROM {self._asset_queue}").fetchone():
+            if any(self._ask(f"SELECT 1 FROM {table}").fetchone() for table in self._asset_queues):
                 self.job._create_dagruns_for_dags(session, session)
             self.job._start_queued_dagruns(session)
         self.has_asset_events()  # Taking them off the queue is no news.

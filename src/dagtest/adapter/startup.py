@@ -4,13 +4,17 @@ import functools
 import gc
 import logging
 import sys
+import traceback
 from types import ModuleType
 from typing import Any
 
 from dagtest.adapter.database import MetadataDatabase
+from dagtest.adapter.serving import is_serving
 from dagtest.errors import DagtestError
 from dagtest.patching import after_import
 from dagtest.sandbox.files.home import AirflowHome
+
+_LOOKUPS = {"airflow.models.variable", "airflow.models.connection", "airflow.secrets.metastore"}
 
 
 class Startup:
@@ -39,18 +43,28 @@ class Startup:
         if args[:1] != [str(self._home.database_path)]:
             return None
         self._database.own  # noqa: B018
-        self._database.used = True
+        record.info["is_metadata"] = True
         connection = dialect.connect(self._database.uri, **options | {"uri": True, "check_same_thread": False})
         self._database.prepare(connection)
         return connection
 
     def _after_import(self, airflow: ModuleType) -> None:
         from sqlalchemy import event
-        from sqlalchemy.pool import QueuePool
+        from sqlalchemy.pool import Pool
 
         # Airflow's console handler would keep writing to one test's captured output.
         logging.root.handlers[:] = self._log_handlers
-        event.listen(QueuePool, "checkout", lambda *_: setattr(self._database, "used", True))
+        event.listen(Pool, "checkout", self._check_out)
+
+    def _check_out(self, connection: Any, record: Any, proxy: Any) -> None:
+        if not record.info.get("is_metadata"):
+            return
+        self._database.used = True
+        if self._database.is_barred() and not is_serving():
+            # Airflow sends these to the API server wherever a worker's modules are loaded.
+            callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+            if _LOOKUPS.isdisjoint(callers):
+                raise RuntimeError("Direct database access via the ORM is not allowed in Airflow 3.0")
 
     def verify(self) -> None:
         from airflow import settings

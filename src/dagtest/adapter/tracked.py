@@ -68,6 +68,8 @@ class TrackedTask:
     result: TaskRun
     place: tuple[Any, int] = (0, -1)  # Its region (a pass of a loop, from Airflow 3.4) and its map index.
     priority: int = 1
+    pool: str = "default_pool"
+    pool_slots: int = 1
     row: int = 0
     state: str | None = "new"
     since: datetime | None = None
@@ -77,6 +79,7 @@ class TrackedTask:
     waits: int = 0
     trigger_class: str = ""
     trigger_error: BaseException | None = None
+    stopped_by: BaseException | None = None  # What it raised when the guard stopped it.
     log: list[str] = field(default_factory=list)
     lookups: dict[Any, str | None] = field(default_factory=dict)
     finished_ti: Any = None  # Airflow's TaskInstance, kept once it no longer changes.

@@ -7,8 +7,11 @@ from abc import ABC, abstractmethod
 from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any, Protocol
 
+from airflow.configuration import conf
+from airflow.exceptions import AirflowFailException
 from airflow.models.trigger import Trigger
 from airflow.utils.session import create_session
 
@@ -16,12 +19,13 @@ from dagtest.adapter.database import MetadataDatabase
 from dagtest.adapter.names import is_a, moved, moved_target
 from dagtest.adapter.overrides import Overrides
 from dagtest.adapter.rows import load_tis
+from dagtest.adapter.serving import serving
 from dagtest.adapter.structure import SHORT_CIRCUITS, ways_out
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
 from dagtest.errors import RunFailed
 from dagtest.patching import mends, skips
 from dagtest.results import TaskRun
-from dagtest.sandbox.guard import Caller
+from dagtest.sandbox.guard import Caller, current_guard
 from dagtest.sandbox.time.fibers import Fibers, Killed
 from dagtest.tracebacks import own_traceback
 
@@ -35,11 +39,15 @@ class Workers(Protocol):
     fibers: Fibers
     mocks: dict[int, Any]  # What the test has patched in, by the id of the function that it replaces.
     callback_errors: list[RunFailed]
+    dags_folder: Path
 
     @property
     def current(self) -> "Worker | None": ...
     def need_dag(self, dag_id: str) -> None:
         """A task is about to ask Airflow for this DAG."""
+
+    def refuse_unimportable(self, kind: type, path: str, run: TrackedRun) -> None:
+        """Raise ImportError if a triggerer could not import the class under that path."""
 
 
 class Worker(ABC):
@@ -96,17 +104,31 @@ class Worker(ABC):
         return fibers.fatal is not None or fibers.current is None or fibers.current.killed
 
     @contextmanager
-    def dag_code(self) -> Iterator[None]:
+    def dag_code(self, *, can_stop: bool = False) -> Iterator[None]:
         fiber = self.workers.fibers.current
         assert fiber
         before, fiber.in_dag_code = fiber.in_dag_code, True
+        stops = self._times_stopped()
         try:
             yield
         except BaseException as error:
+            fiber.leave_if_forked(error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1)
             self.stop_run_if_meant(error)
+            if self.task and can_stop and self._times_stopped() > stops:
+                self.task.stopped_by = error
             raise
         finally:
+            fiber.leave_if_forked(0)
             fiber.in_dag_code = before
+
+    def _times_stopped(self) -> int:
+        guard = current_guard()
+        return sum(each.startswith(self.caller.name) for each in guard.violations) if guard else 0
+
+    def limit_overtime(self) -> None:
+        """The task has its final state. A real worker that is still busy after a while is killed."""
+        if (fibers := self.workers.fibers).current:
+            fibers.current.stopped_at = fibers.clock.seconds + conf.getfloat("core", "task_success_overtime")
 
     def stop_run_if_meant(self, error: BaseException | None) -> None:
         """Airflow takes Ctrl-C, `pytest.fail` and quitting the debugger for ordinary task failures."""
@@ -126,8 +148,13 @@ class Worker(ABC):
         self.overrides.apply(operator, result)
         if ways := ways_out(operator):
             (_note_decision if is_a(operator, *SHORT_CIRCUITS) else _note_choice).apply(result, ways, to=operator)
-        with self.dag_code():
-            return proceed()
+        try:
+            with self.dag_code(can_stop=True):
+                return proceed()
+        except Exception as error:
+            if self.task.stopped_by:  # The guard would stop each retry too.
+                raise AirflowFailException(str(error)) from error
+            raise
 
     def watched(self, callbacks: Any, kind: str) -> list[Callable[..., Any]]:
         """The callbacks, each made to note that it was called and what it raised."""
@@ -140,6 +167,7 @@ class Worker(ABC):
                 with self.dag_code():
                     self.workers.mocks.get(id(callback), callback)(*args, **kwargs)
             except Killed:
+                self.log.append(f"ERROR The worker was stopped during its {kind}, as after task_success_overtime.\n")
                 raise
             except BaseException as error:
                 owner = self.task.name if self.task else f"DAG {self.run.dag_id!r}"
@@ -151,21 +179,24 @@ class Worker(ABC):
     def run_trigger(self) -> None:
         """As the triggerer does: rebuild it from what was stored, and hand its first event to Airflow."""
         assert self.task
-        with create_session() as session:
+        with serving(), create_session() as session:
             ti = load_tis([self.task], session)[self.task]
             stored = session.get(Trigger, ti.trigger_id)
         self.task.trigger_class = stored.classpath.rpartition(".")[2]
         try:
-            trigger = self._build_trigger(pkgutil.resolve_name(stored.classpath), stored.kwargs, ti)
-            trigger.task_instance, trigger.trigger_id = ti, stored.id
-            with self.dag_code():
+            kind = pkgutil.resolve_name(stored.classpath)
+            self.workers.refuse_unimportable(kind, stored.classpath, self.run)
+            trigger = self._build_trigger(kind, stored.kwargs, ti)
+            trigger.trigger_id = stored.id
+            with self.dag_code(can_stop=True):
                 event = asyncio.run(_first_event(trigger))
             if event is None:
                 raise RuntimeError("The trigger ended without an event.")
             self._submit_event(stored.id, event)
         except Exception as error:
             self.task.trigger_error = error
-            Trigger.submit_failure(stored.id, exc=error)
+            with serving():
+                Trigger.submit_failure(stored.id, exc=error)
 
 
 async def _first_event(trigger: Any) -> Any:

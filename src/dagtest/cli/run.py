@@ -9,6 +9,7 @@ from typing import Any
 
 from dagtest.adapter import logs
 from dagtest.errors import BrokenDag, DagtestError, RunFailed, Unsound
+from dagtest.failures import failure_text
 from dagtest.fixtures.values import VARIABLE
 from dagtest.project import Project
 from dagtest.report import terminal
@@ -42,7 +43,7 @@ def run_and_show(target: str, *, dag_id: str | None = None, live: bool = False, 
         except BdbQuit:
             error = "The debugger ended the run."
         except (BrokenDag, Unsound, RunFailed) as failure:
-            error = str(failure)
+            error = str(failure).removeprefix(failure_text(session.runs[-1]) or "" if session.runs else "").lstrip()
     for run in session.runs:
         terminal.show(run)
     if error:
@@ -51,7 +52,7 @@ def run_and_show(target: str, *, dag_id: str | None = None, live: bool = False, 
         from dagtest.report.files import write_runs
 
         write_runs(report, f"dagtest run {dag_id}", session.runs, Recorder(session.scrubber, project.root))
-    failed = error is not None or any(map(terminal.failure_text, session.runs))
+    failed = error is not None or any(map(failure_text, session.runs))
     (session.library.discard if failed else session.library.keep)()
     gc.freeze()  # Or Python would look through all of Airflow on its way out.
     return int(failed)

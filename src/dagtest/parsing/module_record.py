@@ -9,6 +9,8 @@ from typing import Any
 from unittest import mock
 
 from dagtest.adapter.lookups import Seen
+from dagtest.adapter.mocks import is_from_a_test
+from dagtest.adapter.structure import arguments
 from dagtest.imports import Stamp
 
 
@@ -19,7 +21,9 @@ class ModuleRecord:
     module: ModuleType
     path: Path
     stamp: Stamp
-    mocked_lookups: list[Any]
+    mocked_lookups: list[int]
+    called_a_mock: bool = False
+    stored: list[Any] = field(default_factory=list)  # The variables that it set.
     env: dict[str, str | None] = field(default_factory=dict)
     lookups: Seen = field(default_factory=dict)
     requested: bool = False
@@ -48,11 +52,6 @@ def _active_patches() -> list[Any]:
     return mock._patch._active_patches  # type: ignore[attr-defined]
 
 
-def patched_lookups() -> list[Any]:
-    owners = ("Variable", "BaseHook", "Connection")
-    return [each for each in _active_patches() if getattr(getattr(each, "target", None), "__name__", "") in owners]
-
-
 def patch_on_an_object(record: ModuleRecord) -> str | None:
     """A patch that sits on an object which running the file again would replace."""
     for kind, attributes in record.classes.items():
@@ -65,9 +64,11 @@ def patch_on_an_object(record: ModuleRecord) -> str | None:
         target = each.in_dict if hasattr(each, "in_dict") else each.target
         if any(target is value for value in made) and target is not os.environ:
             return f"{getattr(each, 'attribute', 'the items')} of {type(target).__name__}"
+    # `with mock.patch` and monkeypatch keep no list of their patches, so those are known by what they put in.
+    for owner in (each for dag in record.dags for each in (dag, *dag.tasks)):
+        for name, value in arguments(owner).items():
+            if is_from_a_test(value) and not (
+                record.called_a_mock or record.mocked_lookups or any(value is each for each in made)
+            ):
+                return f"{name} of {type(owner).__name__}"
     return None
-
-
-def is_from_a_test(value: Any) -> bool:
-    made_in_a_test = callable(value) and str(getattr(value, "__qualname__", "")).startswith("test")
-    return isinstance(value, mock.NonCallableMock) or (made_in_a_test and "<locals>" in value.__qualname__)

@@ -5,17 +5,19 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from dagtest.adapter.lookups import Lookups
+from dagtest.adapter.mocks import hear_mock_calls, is_from_a_test, mocked_lookups
 from dagtest.adapter.protocol import AirflowAdapter
 from dagtest.errors import DagtestError
 from dagtest.imports import closure, stamp
-from dagtest.parsing.module_record import ModuleRecord, is_from_a_test, patch_on_an_object, patched_lookups
+from dagtest.parsing.module_record import ModuleRecord, patch_on_an_object
+from dagtest.patching import swapped
 from dagtest.project import Project
 from dagtest.results import Request
 from dagtest.sandbox.environment import reads_noted
@@ -60,6 +62,8 @@ class ProjectModules:
                 self._run_again(record)
         if path not in self.records:
             self._import(path)
+        for record in self.used_by(self.records[path]):
+            self._lookups.store_variables(record.stored)  # As each parse would.
         return self.records[path]
 
     def used_by(self, record: ModuleRecord) -> list[ModuleRecord]:
@@ -70,11 +74,12 @@ class ProjectModules:
         return (
             record.requested
             or (record.reads_clock and record.moment != self.moment and not patch_on_an_object(record))
+            or (record.called_a_mock and not patch_on_an_object(record))
             or record.stamp != stamp(record.path)
             or any(self.records.get(one.path) is not one or one.stamp != stamp(one.path) for one in record.imported)
             or any(os.environ.get(name) != value for name, value in record.env.items())
             or any(self._lookups.value(lookup) != value for lookup, value in record.lookups.items())
-            or (bool(record.lookups or record.mocked_lookups) and record.mocked_lookups != patched_lookups())
+            or (bool(record.lookups or record.mocked_lookups) and record.mocked_lookups != mocked_lookups())
         )
 
     def reads_clock(self, path: Path) -> bool:
@@ -113,27 +118,27 @@ class ProjectModules:
             data.add(names, own)
 
     def execute(self, module: ModuleType, path: Path) -> None:
-        record = ModuleRecord(module, path, stamp(path), patched_lookups(), moment=self.moment)
+        record = ModuleRecord(module, path, stamp(path), mocked_lookups(), moment=self.moment)
         source = path.read_bytes()
         code = compile(source, path, "exec", dont_inherit=True)  # Bytecode can outlive an edit made in its second.
         deployed = path.is_relative_to(self._project.dags) or path.is_relative_to(self._project.plugins)
         if deployed and "airflow" not in sys.modules and b"airflow" in source:
             self._airflow.start()  # What Airflow reads as it starts is not this file's doing.
         guard = self._guard(path) if deployed and not self._running else nullcontext([])
-        self._running.append(record)
 
         def note_reader(name: str) -> None:
             # TimeSensor fixes its day as it is made.
             record.reads_clock |= self.is_ours(name) or name.endswith((".sensors.time", ".sensors.time_sensor"))
 
-        clock = readers_noted(self.moment, note_reader) if deployed else nullcontext()
-        try:
-            made = self._airflow.dags_made_by(module.__name__)
-            with guard as requests, clock, reads_noted(record.env), self._lookups.noted(record.lookups), made as dags:
+        stored = self._lookups.stored_variables()
+        with guard as requests, self._airflow.dags_made_by(module.__name__) as dags, ExitStack() as watching:
+            watching.enter_context(swapped(self, _running=[*self._running, record]))
+            watching.enter_context(readers_noted(self.moment, note_reader) if deployed else nullcontext())
+            watching.enter_context(hear_mock_calls.apply(lambda: setattr(record, "called_a_mock", deployed)))
+            with reads_noted(record.env), self._lookups.noted(record.lookups):
                 exec(code, vars(module))
-        finally:
-            self._running.pop()
         record.requested, record.dags = bool(requests), dags
+        record.stored = [row for key, row in self._lookups.stored_variables().items() if stored.get(key) != row]
         record.names = vars(module).copy()
         own = [value for value in record.names.values() if isinstance(value, type) and self.is_ours(value.__module__)]
         decorated = (name for name, each in record.names.items() if type(each).__name__ == "_TaskDecorator")
@@ -148,6 +153,13 @@ class ProjectModules:
         self.records[path] = record
         if self.on_load:
             self.on_load(record)
+
+    def rename_if_a_plugin(self, module: ModuleType, path: Path) -> None:
+        """Airflow knows a plugin's classes by their module's name, so a test's `import plugins.x` must not set it."""
+        if not self._running and path.is_relative_to(self._project.plugins):
+            name = ".".join(path.relative_to(self._project.plugins).with_suffix("").parts).removesuffix(".__init__")
+            if module.__name__.endswith(f".{name}"):
+                module.__name__ = name
 
     def _import(self, path: Path) -> None:
         """Import `path` under the name that a test would use, unless that name is another module's."""
@@ -196,11 +208,12 @@ class _Loader(importlib.machinery.SourceFileLoader):
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> ModuleType | None:
         """`dags.etl` and `etl` are one module, so that a patch under either name reaches the run."""
         record = self._modules.records.get(Path(self.path))
-        self._alias = record is not None and sys.modules.get(record.module.__name__) is record.module
+        self._alias = record is not None and any(each is record.module for each in sys.modules.values())
         return record.module if record and self._alias else None
 
     def exec_module(self, module: ModuleType) -> None:
         if self._alias:
             module.__spec__ = self._modules.records[Path(self.path)].names["__spec__"]
         else:
+            self._modules.rename_if_a_plugin(module, Path(self.path))
             self._modules.execute(module, Path(self.path))

@@ -18,7 +18,10 @@ from dagtest.imports import closure, stamp
 from dagtest.parsing.modules import ProjectModules
 from dagtest.patching import swapped
 from dagtest.project import Project
+from dagtest.sandbox.environment import laid_over
 from dagtest.tracebacks import own_traceback
+
+_CONTEXT = "_AIRFLOW_PARSING_CONTEXT"
 
 
 @dataclass
@@ -102,6 +105,25 @@ class DagParser:
             return dag
         with swapped(self._modules, moment=moment):
             return self.find(dag.dag_id)
+
+    def for_worker(self, operator: Any) -> Any:
+        """The task as its own worker's parse gives it, which differs only if its file asks what it is parsed for."""
+        path, (dag_id, task_id) = Path(operator.dag.fileloc).resolve(), (operator.dag_id, operator.task_id)
+        record, context = (
+            self._modules.records.get(path),
+            {f"{_CONTEXT}_DAG_ID": dag_id, f"{_CONTEXT}_TASK_ID": task_id},
+        )
+        if not record or context.keys().isdisjoint(record.env):
+            return operator
+        with laid_over(context), swapped(self._modules, records=self._modules.records.copy()):
+            parsed = self.parse(path, force=True)
+        for dag in parsed.dags:
+            if dag.dag_id == dag_id and task_id in dag.task_dict:
+                return dag.task_dict[task_id]
+        raise LookupError(
+            f"Its worker parses {self._project.relative(path)} with get_parsing_context() set to DAG {dag_id!r} and "
+            f"task {task_id!r}, and then the file does not make that task. {parsed.error or ''}"
+        )
 
     def describe_failure(self, parsed: ParsedFile) -> str:
         return f"{self._project.relative(parsed.path)} does not import:\n{parsed.error}"

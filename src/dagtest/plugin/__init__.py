@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Generator
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
@@ -30,9 +31,9 @@ def percentage(text: str) -> float:
     return number
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> None:
-    """The sandbox must stand before the first conftest, which may import Airflow."""
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) -> Generator[None, None, None]:
+    """The sandbox must stand before a conftest imports Airflow, or a warning filter that names one of its classes."""
     # An optional value would swallow a test path that follows the flag.
     for at, arg in enumerate(args):
         args[at] += "=missing" * (arg == "--dagtest-record" and args[at + 1 : at + 2] != ["all"])
@@ -44,6 +45,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
             wake(early_config, project)
     except DagtestError as error:
         raise pytest.UsageError(str(error)) from None
+    return (yield)
 
 
 class _Unrewritten:

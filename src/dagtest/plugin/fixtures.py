@@ -9,9 +9,9 @@ import pytest
 
 from dagtest.adapter.lookups import advice_for
 from dagtest.errors import DagtestError, RunFailed
+from dagtest.failures import failure_text
 from dagtest.plugin import reporting
 from dagtest.project import Project
-from dagtest.report.terminal import failure_text
 from dagtest.results import Run, TaskRun
 from dagtest.sandbox.process.output import OwnOutput
 from dagtest.services.http.library import RecordingLibrary

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 from dagtest.patching import PatchGroup, mends
@@ -18,11 +19,24 @@ class EmailService(Service):
         return _SMTP.apply(on_import=True)
 
 
-def send(to: Any, subject: str | None = None, html_content: str | None = None, *_: Any, **__: Any) -> None:
+def send(to: Any, subject: str | None = None, html_content: str | None = None, **options: Any) -> None:
     """The `email_backend` of a run."""
-    addresses = to.replace(";", ",").split(",") if isinstance(to, str) else to
-    if guard := current_guard():
-        guard.caller().emails.append(Email([each.strip() for each in addresses], subject or "", html_content or ""))
+    files = [str(each) for each in options.get("files") or []]
+    for name in files:
+        Path(name).open("rb").close()  # The real one fails here on a file that is not there.
+    to, cc, bcc = (_addresses(each) for each in (to, options.get("cc"), options.get("bcc")))
+    if (guard := current_guard()) and not options.get("dryrun"):
+        guard.caller().emails.append(Email(to, subject or "", html_content or "", cc, bcc, files))
+
+
+def _addresses(given: Any) -> list[str]:
+    return [
+        each.strip() for each in (given.replace(";", ",").split(",") if isinstance(given, str) else given or []) if each
+    ]
+
+
+def _notify(notifier: Any, context: Any) -> None:
+    send(notifier.to, notifier.subject, notifier.html_content, files=notifier.files, cc=notifier.cc, bcc=notifier.bcc)
 
 
 def _catch(target: str, replacement: Callable[..., Any]) -> None:
@@ -32,7 +46,7 @@ def _catch(target: str, replacement: Callable[..., Any]) -> None:
         return (replacement if current_guard() else real)(*args, **options)
 
 
-_catch("notifications.smtp:SmtpNotifier.notify", lambda self, context: send(self.to, self.subject, self.html_content))
+_catch("notifications.smtp:SmtpNotifier.notify", _notify)
 _catch("hooks.smtp:SmtpHook.get_conn", lambda self: self)
 _catch("hooks.smtp:SmtpHook.__exit__", lambda self, *_: None)
 _catch("hooks.smtp:SmtpHook.send_email_smtp", lambda self, **options: send(**options))

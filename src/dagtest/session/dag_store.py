@@ -18,23 +18,33 @@ class DagStore:
         self.led_to: defaultdict[int, list[int]] = defaultdict(list)
         """The runs that each of the test's runs has led to, by DagRun id."""
         self._airflow, self._parser = airflow, parser
-        self._consumers_known = False
+        self._given: set[str] = set()  # Those that the test gave as objects. The others come from their files.
+        self.begin_run()
 
-    def add(self, dag: Any) -> None:
+    def begin_run(self) -> None:
+        """Each run has its own variables, with which a file may make another DAG."""
+        self._current, self._consumers_known = set(self._given), False
+
+    def add(self, dag: Any, *, is_given: bool = False) -> None:
+        (self._given.add if is_given else self._given.discard)(dag.dag_id)
         self._store(dag)
         if not self._consumers_known and any(task.outlets for task in dag.tasks):
             self._consumers_known = True
             for each in self._parser.asset_consumers():
-                if each.dag_id not in self.dags and is_on_assets(each):
+                if each.dag_id not in self._current and is_on_assets(each):
                     with suppress(BrokenDag):  # No scheduler would run it either, and it is not this test's DAG.
                         self._store(each)
 
+    def find(self, dag_id: str) -> Any:
+        return self.dags[dag_id] if dag_id in self._current else self._parser.find(dag_id)
+
     def need(self, dag_id: str) -> None:
         """A task is about to ask for this DAG. If there is none, Airflow says so itself."""
-        if dag_id not in self.dags:
+        if dag_id not in self._current:
             with suppress(UnknownDag):
                 self.add(self._parser.find(dag_id))
 
     def _store(self, dag: Any) -> None:
         self._airflow.store_dag(dag)
         self.dags[dag.dag_id] = dag
+        self._current.add(dag.dag_id)

@@ -1,5 +1,8 @@
 """Starts fibers for tasks, triggers and callbacks, each as closed off as a worker's process."""
 
+import re
+import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,16 +16,17 @@ from dagtest.adapter.structure import arguments
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
 from dagtest.errors import DagtestError, RunFailed
 from dagtest.parsing.module_record import ModuleRecord
-from dagtest.parsing.modules import ProjectModules
 from dagtest.patching import swapped
 from dagtest.sandbox.environment import laid_over
+from dagtest.sandbox.process.leftovers import leftovers_ended
 from dagtest.sandbox.process.module_data import OwnData, SharedData
 from dagtest.sandbox.process.output import OwnOutput
 from dagtest.sandbox.process.state import OwnSettings
+from dagtest.sandbox.time.clock import TICK
 from dagtest.sandbox.time.fibers import Fiber, Fibers
 from dagtest.services import email
-from dagtest.session.dag_store import DagStore
-from dagtest.session.sandbox import Sandbox
+from dagtest.session.workspace import Workspace
+from dagtest.versions import since
 
 if TYPE_CHECKING:  # It imports Airflow.
     from dagtest.adapter.worker import Worker
@@ -31,12 +35,13 @@ if TYPE_CHECKING:  # It imports Airflow.
 class FiberExecutor:
     """The simulation's `Executor`, and the adapter's `Workers`. With `echo`, a task's output also reaches the test."""
 
-    def __init__(self, sandbox: Sandbox, modules: ProjectModules, store: DagStore, fibers: Fibers, echo: bool) -> None:
+    def __init__(self, workspace: Workspace, fibers: Fibers, echo: bool) -> None:
         self.fibers = fibers
         self.mocks: dict[int, Any] = {}
         self.callback_errors: list[RunFailed] = []
-        self._sandbox, self._modules, self._store, self._echo = sandbox, modules, store, echo
-        self._module_data = SharedData(modules.is_ours)
+        self._project, self._sandbox, self._modules, self._parser, self._store = workspace
+        self.dags_folder, self._echo = self._project.dags, echo
+        self._module_data = SharedData(self._modules.is_ours)
         self._overrides: dict[TrackedRun, Overrides] = {}
 
     @property
@@ -48,6 +53,7 @@ class FiberExecutor:
         self._worker_class = worker_class
         with worker_class.patches(self, scheduler, self._sandbox.database) as undo:
             undo.enter_context(logs.captured(self._log, echo=self._echo))
+            undo.enter_context(leftovers_ended())
             undo.callback(self.fibers.kill_all)
             with laid_over(email.SETTINGS), swapped(self._modules, on_load=self._isolate):
                 yield
@@ -61,7 +67,14 @@ class FiberExecutor:
 
     def start_task(self, task: TrackedTask) -> None:
         def work(worker: "Worker") -> None:
-            task.result.error = worker.run_task(worker.overrides.operator_for(task.operator))
+            try:
+                with serving():
+                    operator = self._parser.for_worker(task.operator)
+            except LookupError as error:
+                task.result.error = error
+                return
+            error_of_try = worker.run_task(worker.overrides.operator_for(operator))
+            task.result.error = task.stopped_by or error_of_try
             worker.stop_run_if_meant(task.result.error)  # It may come from a template, too.
 
         self._start(task.run, task, work, self._data_of(task.operator))
@@ -81,6 +94,19 @@ class FiberExecutor:
             self.fibers.fatal = error
             raise
 
+    def refuse_unimportable(self, kind: type, path: str, run: TrackedRun) -> None:
+        file = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "/").resolve()
+        if not file.is_relative_to(self.dags_folder):
+            return
+        # A worker runs a DAG's file under a made-up name, so a path that is built from `__name__` leads nowhere.
+        is_nameless = file == Path(run.dag.fileloc).resolve() and path.rpartition(".")[0] not in _quoted_modules(file)
+        on_path = any(map(file.is_relative_to, self._project.deployed_python_path))
+        if is_nameless or (since(3) and not on_path):
+            raise ImportError(
+                f"A triggerer cannot import {path} from {self._project.relative(file)}. Move the class to the plugins "
+                "folder. If the deployment has the dags folder on its PYTHONPATH, say so in dagtest_env."
+            )
+
     def _start(self, run: TrackedRun, task: TrackedTask | None, work: Callable[[Any], None], *data: Any) -> None:
         worker = self._worker_class(self, run, task, self._overrides[run])
         settings, output = OwnSettings(), OwnOutput(worker.log, echo=self._echo)
@@ -94,6 +120,9 @@ class FiberExecutor:
         fiber = Fiber(lambda: work(worker), worker, turn)
         if task:
             task.fiber = fiber
+            fiber.at_end.callback(_note_exit, task, fiber)
+            if run.timeout and run.started:
+                fiber.gives_way_at = self.fibers.clock.seconds_at(run.started + run.timeout) + 2 * TICK
         self.fibers.start(fiber)
 
     def _isolate(self, record: ModuleRecord) -> None:
@@ -116,3 +145,13 @@ class FiberExecutor:
     def _log(self, anywhere: bool) -> list[str] | None:
         fiber = self.fibers.current
         return fiber.owner.log if fiber and (anywhere or fiber.in_dag_code) and not is_serving() else None
+
+
+def _quoted_modules(file: Path) -> list[str]:
+    return re.findall(r"""["']([\w.]+)\.\w+["']""", file.read_text(encoding="utf-8", errors="replace"))
+
+
+def _note_exit(task: TrackedTask, fiber: Fiber) -> None:
+    if (code := fiber.exit_code) is not None:
+        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
+        task.result.error = ChildProcessError(f"The task ended its own process, which {how}.")

@@ -10,36 +10,31 @@ from dagtest.adapter.timetable import FIXED_DAY, as_moment, plan_run
 from dagtest.adapter.tracked import TrackedRun
 from dagtest.errors import DagtestError
 from dagtest.fixtures.values import fixture_pools
-from dagtest.parsing.modules import ProjectModules
-from dagtest.parsing.parser import DagParser
 from dagtest.patching import swapped
-from dagtest.project import Project
 from dagtest.results import Run, RunPlan
 from dagtest.sandbox.guard import Caller
 from dagtest.sandbox.time.clock import Clock
 from dagtest.sandbox.time.fibers import Fibers
 from dagtest.sandbox.time.waits import Waits
 from dagtest.services.http.playback import Playback
-from dagtest.session.dag_store import DagStore
 from dagtest.session.executor import FiberExecutor
 from dagtest.session.options import Options
 from dagtest.session.outcome import complete_result
-from dagtest.session.sandbox import Sandbox
+from dagtest.session.workspace import Workspace
 from dagtest.simulation.simulation import Simulation
 
 
 @dataclass
 class Runner:
-    project: Project
-    sandbox: Sandbox
-    modules: ProjectModules
-    parser: DagParser
-    store: DagStore
+    workspace: Workspace
     playback: Playback
     options: Options
     outside_tasks: Caller
     executor: FiberExecutor | None = None
     dag_run: Any = None  # What `dag.test()` gave back.
+
+    def __post_init__(self) -> None:
+        self.project, self.sandbox, self.modules, self.parser, self.store = self.workspace
 
     def caller(self) -> Caller:
         return worker.caller if (worker := self.executor and self.executor.current) else self.outside_tasks
@@ -50,18 +45,20 @@ class Runner:
         now = None if options.now is None else as_moment(options.now, "now")
         # A scheduler parses the file before the run, and a worker during it. Neither does so on the day of the test.
         parse_again = isinstance(dag, str) and not self.playback.live
-        dag = self.parser.find(dag) if isinstance(dag, str) else dag
+        is_given = not isinstance(dag, str)
+        dag = dag if is_given else self.parser.find(dag)
+        self.store.begin_run()
         if parse_again:
             dag = self.parser.as_of(dag, as_moment(options.logical_date or now or FIXED_DAY, "logical_date"))
         self._overrides = self._read_overrides(dag, only)
         plan = plan_run(dag, options.logical_date, manual=options.manual, now=now)
         start = now or self.playback.recorded_at or plan.run_after
-        self.store.add(dag)
+        self.store.add(dag, is_given=is_given)
         if parse_again:
             self.store.dags[dag.dag_id] = self.parser.as_of(dag, start)
         self._clock = clock = Clock(None if self.playback.live else start)
         fibers, echo = Fibers(clock), dag_test_options is not None
-        self.executor = executor = FiberExecutor(self.sandbox, self.modules, self.store, fibers, echo)
+        self.executor = executor = FiberExecutor(self.workspace, fibers, echo)
         self._scheduler, worker_class = airflow.start_scheduler(fixture_pools(self.project))
         self._simulation = Simulation(self._scheduler, executor, fibers, None if only else self._follow)
         parse_time = swapped(self.modules, moment=start if parse_again else None)
@@ -74,6 +71,13 @@ class Runner:
             worker_class.read_xcoms(run)
             complete_result(run, self._overrides_for(run), self.project, self.playback.scrubber.text)
         return self._simulation.runs[0].result
+
+    @property
+    def a_task_failed_by_itself(self) -> bool:
+        """Rather than because the guard stopped it."""
+        return any(
+            task.state == "failed" and not task.stopped_by for run in self._simulation.runs for task in run.all_tasks()
+        )
 
     def _play(self, dag: Any, plan: RunPlan) -> TrackedRun:
         conf, overrides = self.options.conf_as_json(), self._overrides[""]
@@ -111,6 +115,6 @@ class Runner:
         stubs, fail = split_by_dag(self.options.stubs), split_by_dag(self.options.fail)
         overrides = {"": Overrides.for_dag(dag, stubs.pop("", {}), fail.pop("", {}), only)}
         for dag_id in stubs.keys() | fail.keys():
-            triggered = self.store.dags.get(dag_id) or self.parser.find(dag_id)
+            triggered = self.store.find(dag_id)
             overrides[dag_id] = Overrides.for_dag(triggered, stubs.get(dag_id, {}), fail.get(dag_id, {}))
         return overrides

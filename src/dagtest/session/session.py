@@ -17,14 +17,17 @@ from dagtest.adapter.lookups import Seen
 from dagtest.adapter.names import is_a
 from dagtest.adapter.structure import shape
 from dagtest.errors import BrokenDag, DagtestError, RunFailed, Unsound
+from dagtest.failures import failure_text
 from dagtest.fixtures.values import CONNECTION, VARIABLE, fixture_env, given_env
 from dagtest.imports import closure
 from dagtest.parsing.modules import ProjectModules
 from dagtest.parsing.parser import DagParser
+from dagtest.patching import swapped
 from dagtest.project import Project
 from dagtest.results import DagShape, Request, Run
 from dagtest.sandbox.environment import laid_over
 from dagtest.sandbox.guard import Caller, Guard
+from dagtest.sandbox.process.edge import PROCESS_EDGE
 from dagtest.sandbox.time.clock import refuse_frozen_time
 from dagtest.scrubbing.scrubber import Scrubber
 from dagtest.services.http.library import RecordingLibrary
@@ -33,6 +36,8 @@ from dagtest.session.dag_store import DagStore
 from dagtest.session.options import Options
 from dagtest.session.runner import Runner
 from dagtest.session.sandbox import Sandbox
+from dagtest.session.workspace import Workspace
+from dagtest.versions import since
 
 
 class Session:
@@ -50,6 +55,7 @@ class Session:
         self._playback: Playback | None = None
         self._outside_tasks = Caller("")
         self._files: set[Path] = set()
+        self._guards: dict[Guard, int] = {}  # Those of the current test, each with the violations that it has told of.
         self._outer = Session.current
         self.sandbox: Sandbox = self._outer.sandbox if self._outer else self._new_sandbox()
         self.modules = ProjectModules(project, self.sandbox.airflow, self.sandbox.lookups, self._guard_parse)
@@ -59,6 +65,7 @@ class Session:
 
     def _new_sandbox(self) -> Sandbox:
         guard_parse, dag_test = (lambda *a: Session.current._guard_parse(*a)), (lambda *a: Session.current.dag_test(*a))
+        PROCESS_EDGE.apply()
         return Sandbox(self.project.env, guard_parse, dag_test)
 
     def _take_over(self) -> None:
@@ -79,6 +86,7 @@ class Session:
         self.sandbox.home.apply(self.project, fixture_env(self.project))
         self.sandbox.database.keep()
         self.modules.begin_test()
+        self._guards = {}
         self.parser.parsed.clear()
         self.runs, self.scrubber, self.asked, self._files = [], Scrubber(), {}, set()
         try:
@@ -87,7 +95,11 @@ class Session:
         finally:
             self._store = DagStore(self.sandbox.airflow, self.parser)
             self.sandbox.reset()
+            self.sandbox.lookups.deleted.clear()
+            self.sandbox.airflow.forget_file_systems()
             self.modules.end_test()
+        if late := [each for guard, known in self._guards.items() for each in guard.violations[known:]]:
+            raise Unsound("\n\n".join(["Something that DAG code left running was stopped.", *late]))
 
     @property
     def files_used(self) -> set[Path]:
@@ -138,22 +150,25 @@ class Session:
             raise DagtestError(f"A run takes a DAG's id or a DAG, not {dag!r}. Call a `@dag` function to get one.")
         with self._given(dag if isinstance(dag, str) else dag.dag_id, options) as playback, logs.captured():
             self.sandbox.startup.verify()
-            parts = self.project, self.sandbox, self.modules, self.parser, self._store
-            runner = Runner(*parts, playback, options, self._outside_tasks)
-            guard = self._guard(playback, runner.caller)
+            workspace = Workspace(self.project, self.sandbox, self.modules, self.parser, self._store)
+            runner = Runner(workspace, playback, options, self._outside_tasks)
+            violations: list[str] = []
             try:
-                with guard:
+                with self._guarded(playback, runner.caller, violations):
                     run = runner.run(dag, len(self.runs), only, dag_test_options)
             except DagtestError as error:
                 # What the guard has stopped is the likelier cause of a run that cannot move.
-                kind = Unsound if guard.violations else type(error)
-                raise kind("\n\n".join([*guard.violations, self.scrubber.text(str(error))])) from None
+                kind = Unsound if violations else type(error)
+                raise kind("\n\n".join([*violations, self.scrubber.text(str(error))])) from None
             run.requests[:0], run.unused_replies = self._outside_tasks.requests, playback.unused()
             self.runs.append(run)
-            if guard.violations:
-                raise Unsound("\n\n".join([*guard.violations, *filter(None, [run.unused_note])]))
-            if runner.executor and runner.executor.callback_errors:
-                raise RunFailed(self.scrubber.text(str(runner.executor.callback_errors[0])))
+            # An alert that breaks must not hide the failure that it was to tell of.
+            own_failure = failure_text(run) if runner.a_task_failed_by_itself else None
+            if violations:
+                unused = None if own_failure else run.unused_note
+                raise Unsound("\n\n".join(filter(None, [own_failure, *violations, unused])))
+            if runner.executor and (errors := runner.executor.callback_errors):
+                raise RunFailed("\n\n".join(filter(None, [own_failure, self.scrubber.text(str(errors[0]))])))
             return run, runner.dag_run
 
     @contextmanager
@@ -162,6 +177,7 @@ class Session:
         recording = dag_id and self.library.will_record(dag_id, options.recording, may_record=options.may_record)
         shell = self.sandbox.home.from_shell(VARIABLE, CONNECTION) if recording or self.live else {}
         given, fixtures = given_env(options.variables, options.connections), dict(os.environ) if recording else {}
+        self.sandbox.lookups.forget_changes(given)
         with laid_over(shell | given), self.sandbox.lookups.noted({}) as seen:
             self._learn_secrets()
             self._outside_tasks = Caller("code outside the DAG's tasks")
@@ -179,10 +195,16 @@ class Session:
             for difference in self.library.differences(fixtures, used):
                 self.library.announce(difference)
 
-    def _guard(self, playback: Playback, caller: Callable[[], Caller]) -> Guard:
+    @contextmanager
+    def _guarded(self, playback: Playback, caller: Callable[[], Caller], violations: list[str]) -> Iterator[None]:
         guard = Guard(playback.mode, self.scrubber, self.project, caller)
         self.sandbox.http.playbacks[guard] = playback
-        return guard
+        try:
+            with guard:
+                yield
+        finally:
+            violations += guard.violations
+            self._guards[guard] = len(violations)
 
     @contextmanager
     def _guard_parse(self, path: Path) -> Iterator[list[Request]]:
@@ -191,14 +213,18 @@ class Session:
             self._learn_secrets()
             playback = self.library.open(self.library.dag_named_in(path), None, self.scrubber)
         caller = Caller(f"parsing {self.project.relative(path)}")
-        guard = self._guard(playback, lambda: caller)
+        violations: list[str] = []
+        is_barred = since(3) and path.is_relative_to(self.project.dags)
         try:
-            with guard:
+            with (
+                self._guarded(playback, lambda: caller, violations),
+                swapped(self.sandbox.database, is_barred=lambda: is_barred),
+            ):
                 yield caller.requests
         finally:
             self._outside_tasks.requests += caller.requests
-            if guard.violations:
-                raise DagtestError("\n\n".join(guard.violations))
+            if violations:
+                raise DagtestError("\n\n".join(violations))
 
     def _learn_secrets(self) -> None:
         self.scrubber.learn_environ(os.environ)

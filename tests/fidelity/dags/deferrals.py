@@ -51,7 +51,7 @@ with case("start_from_trigger"):
     class StartsDeferred(BaseOperator):
         start_from_trigger = True
         start_trigger_args = StartTriggerArgs(
-            trigger_cls="support.Pause", trigger_kwargs={"payload": "sent"}, next_method="resume"
+            trigger_cls="case_triggers.Pause", trigger_kwargs={"payload": "sent"}, next_method="resume"
         )
 
         def execute(self, context):
@@ -87,3 +87,24 @@ with case("deferred_sensor_times_out"):
 
     NeverReady(task_id="hard", timeout=AWAY, retries=1) >> empty("after_hard")
     NeverReady(task_id="soft", timeout=AWAY, soft_fail=True) >> empty("after_soft")
+
+
+with case("start_from_trigger_with_a_template"):
+
+    class StartsRendered(BaseOperator):
+        template_fields = ("payload",)
+        start_from_trigger = True
+        start_trigger_args = StartTriggerArgs(trigger_cls="case_triggers.Pause", next_method="resume")
+
+        def __init__(self, payload, **kwargs):
+            super().__init__(**kwargs)
+            self.payload = payload
+            self.start_trigger_args = StartTriggerArgs("case_triggers.Pause", "resume", {"payload": payload})
+
+        def execute(self, context):
+            return "ran on a worker"
+
+        def resume(self, context, event=None):
+            return event
+
+    StartsRendered(task_id="wait", payload="{{ ds }}")

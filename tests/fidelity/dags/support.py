@@ -3,7 +3,6 @@
 No outcome may depend on a race: a wait is either far shorter or far longer than the limit that it meets.
 """
 
-import asyncio
 import os
 import time
 from datetime import UTC, datetime, timedelta
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from airflow import __version__
 from airflow.providers.common.compat.sdk import DAG, BaseOperator, Variable, get_current_context, task
-from airflow.triggers.base import BaseTrigger, TriggerEvent
+from case_triggers import AWAY, Pause
 
 VERSION = tuple(int(part) for part in __version__.split(".")[:2])
 
@@ -35,10 +34,6 @@ else:
 __all__ = ["AirflowFailException", "BashOperator", "ExternalTaskSensor", "LatestOnlyOperator", "TriggerDagRunOperator"]
 
 SEEN_BY_HELPER = []
-
-# The least that a deferral or a reschedule lasts. Airflow 3 fails a task that is back on a worker before the
-# scheduler has heard that it left the last one.
-AWAY = 20
 
 
 def seconds(n):
@@ -95,32 +90,6 @@ def count_call(name):
     calls = int(Variable.get(name, 0)) + 1
     Variable.set(name, str(calls))
     return calls
-
-
-class Pause(BaseTrigger):
-    """Waits, then does what `then` says."""
-
-    def __init__(self, wait=AWAY, then="fire", payload=None):
-        super().__init__()
-        self.wait, self.then, self.payload = wait, then, payload
-
-    def serialize(self):
-        return "support.Pause", {"wait": self.wait, "then": self.then, "payload": self.payload}
-
-    async def run(self):
-        from airflow.triggers.base import TaskFailedEvent, TaskSkippedEvent, TaskSuccessEvent
-
-        await asyncio.sleep(self.wait)
-        if self.then == "raise":
-            raise ConnectionError("the service went away")
-        if self.then == "fire":
-            yield TriggerEvent(self.payload)
-        elif self.then == "succeed":
-            yield TaskSuccessEvent(xcoms={"return_value": self.payload})
-        elif self.then == "fail":
-            yield TaskFailedEvent()
-        elif self.then == "skip":
-            yield TaskSkippedEvent()
 
 
 class Defer(BaseOperator):

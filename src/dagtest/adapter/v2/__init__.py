@@ -4,10 +4,11 @@ import atexit
 from collections.abc import Mapping
 from typing import Any
 
-from dagtest.adapter.base import BaseAdapter
+from dagtest.adapter.base import BaseAdapter, refuse_nan
 from dagtest.adapter.protocol import Scheduler
 from dagtest.adapter.timetable import FIXED_DAY
 from dagtest.adapter.v2.lazy_flask import LazyFlask
+from dagtest.fixtures.values import Pool
 from dagtest.patching import after_import
 
 
@@ -38,10 +39,12 @@ class Airflow2(BaseAdapter):
         with create_session() as session:
             with self._serializing(dag):
                 SerializedDagModel.write_dag(dag, session=session)
+                for stored in (*session.new, *session.dirty):
+                    refuse_nan(stored.data)
             DAG.bulk_write_to_db([dag], session=session)
         self._database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
 
-    def start_scheduler(self, pools: Mapping[str, int]) -> tuple[Scheduler, Any]:
+    def start_scheduler(self, pools: Mapping[str, Pool]) -> tuple[Scheduler, Any]:
         from dagtest.adapter.v2.scheduler import Scheduler2
         from dagtest.adapter.v2.worker import Worker2
 

@@ -46,6 +46,8 @@ def _execute(workers: Workers, execute: Any, ti: Any, context: Any, task_orig: A
 def _finished_callbacks(workers: Workers, call: Any, *, callbacks: Any, context: Any) -> None:
     """Airflow logs an error in a callback and goes on."""
     worker, kind = workers.current, f"on_{_CALLBACK_FOR.get(context['ti'].state, 'failure')}_callback"
+    if worker and kind == "on_success_callback":
+        worker.limit_overtime()
     call(callbacks=worker.watched(callbacks, kind) if worker else callbacks, context=context)
 
 
@@ -105,7 +107,9 @@ class Worker2(Worker):
                 DAG.execute_callback(self.watched(found[0], kind), found[1], dag.dag_id)
 
     def _build_trigger(self, kind: Any, kwargs: dict[str, Any], ti: Any) -> Any:
-        return kind(**kwargs)
+        trigger = kind(**kwargs)
+        trigger.task_instance = ti
+        return trigger
 
     def _submit_event(self, trigger_id: int, event: Any) -> None:
         """The callbacks that a task-ending event asks for are stored, and no part of Airflow 2 runs them."""

@@ -8,9 +8,9 @@ from dagtest.adapter.base import BaseAdapter
 from dagtest.adapter.names import moved
 from dagtest.adapter.protocol import Scheduler
 from dagtest.adapter.timetable import FIXED_DAY, is_on_assets
-from dagtest.adapter.v3.channel import CHANNEL_PATCHES
+from dagtest.adapter.v3.channel import BUNDLE, CHANNEL_PATCHES
+from dagtest.fixtures.values import Pool
 
-_BUNDLE = "dags-folder"
 _IN_SOME_CONTEXTS = ("loop", "asset_state_store")
 
 
@@ -45,20 +45,20 @@ class Airflow3(BaseAdapter):
         from airflow.utils.session import create_session
 
         dag.relative_fileloc = dag.relative_fileloc or dag.fileloc  # A DAG built in a test has none.
-        with self._serializing(dag) as serializer:
-            lazy = LazyDeserializedDAG(data=serializer.to_dict(dag))
+        with self._serializing(dag):
+            lazy = LazyDeserializedDAG(data=self._to_dict(dag))
         with create_session() as session:
-            if not session.get(DagBundleModel, _BUNDLE):
-                session.add(DagBundleModel(name=_BUNDLE))
+            if not session.get(DagBundleModel, BUNDLE):
+                session.add(DagBundleModel(name=BUNDLE))
                 session.flush()
-            moved("SerializedDAG").bulk_write_to_db(_BUNDLE, None, [lazy], session=session)
-            SerializedDagModel.write_dag(lazy, bundle_name=_BUNDLE, session=session)
+            moved("SerializedDAG").bulk_write_to_db(BUNDLE, None, [lazy], session=session)
+            SerializedDagModel.write_dag(lazy, bundle_name=BUNDLE, session=session)
         self._database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
         if is_on_assets(dag):  # It takes only events that came after it, in real time.
             for table in ("dag_schedule_asset_reference", "dag_schedule_asset_alias_reference"):
                 self._database.own.execute(f"UPDATE {table} SET created_at = '1970-01-01 00:00:00.000000'")
 
-    def start_scheduler(self, pools: Mapping[str, int]) -> tuple[Scheduler, Any]:
+    def start_scheduler(self, pools: Mapping[str, Pool]) -> tuple[Scheduler, Any]:
         from dagtest.adapter.v3.scheduler import Scheduler3
         from dagtest.adapter.v3.worker import Worker3
 

@@ -14,6 +14,7 @@ from dagtest.adapter.v3 import api
 from dagtest.patching import Patch, PatchGroup, mends, skips
 
 TASK_RUNNER, SUPERVISOR = "airflow.sdk.execution_time.task_runner", "airflow.sdk.execution_time.supervisor"
+BUNDLE = "dags-folder"
 CHANNEL_PATCHES = PatchGroup()
 
 _one_at_a_time = threading.RLock()

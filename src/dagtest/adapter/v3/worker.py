@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import structlog
+from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.trigger import Trigger
 from airflow.sdk.api.datamodels._generated import TaskInstance
 from airflow.sdk.execution_time import comms, supervisor, task_runner
@@ -16,11 +17,11 @@ from airflow.utils.session import create_session
 
 from dagtest.adapter.database import MetadataDatabase
 from dagtest.adapter.names import is_a, moved
-from dagtest.adapter.rows import load_tis
-from dagtest.adapter.serving import is_serving
+from dagtest.adapter.rows import load_dag_run, load_tis
+from dagtest.adapter.serving import is_serving, serving
 from dagtest.adapter.tracked import TrackedRun
 from dagtest.adapter.v3 import api
-from dagtest.adapter.v3.channel import SUPERVISOR, TASK_RUNNER, IdleChannel, supervisor_class
+from dagtest.adapter.v3.channel import BUNDLE, SUPERVISOR, TASK_RUNNER, IdleChannel, supervisor_class
 from dagtest.adapter.v3.shortcuts import Shortcuts
 from dagtest.adapter.worker import Worker, Workers
 from dagtest.patching import Patch, PatchGroup, mends, swapped
@@ -34,6 +35,8 @@ _DURING_A_RUN = PatchGroup()
 def _execute(workers: Workers, execute: Any, context: Any, ti: Any, log: Any) -> Any:
     """A task's own code starts here, so this is where it is stubbed or watched."""
     if worker := workers.current:
+        # A task that starts another Python puts this folder on its path.
+        ti.bundle_instance = SimpleNamespace(name=BUNDLE, version=None, path=workers.dags_folder)
         return worker.execute(ti.task, lambda: execute(context, ti, log))
     return execute(context, ti, log)
 
@@ -65,6 +68,8 @@ def _hear_message(workers: Workers, shortcuts: Shortcuts, send: Any, channel: An
         raise Killed
     if is_a(msg, "TriggerDagRun", "GetDag"):
         workers.need_dag(msg.dag_id)
+    if is_a(msg, "SucceedTask", "TaskState", "RetryTask"):
+        worker.limit_overtime()
     reply = shortcuts.reply(worker.run, msg, lambda: send(channel, msg))
     if is_a(msg, "SetXCom", "DeleteXCom"):
         _note_xcom(worker, msg)
@@ -87,7 +92,7 @@ class _BarredSessions:
         self._fibers, self._sessions = workers.fibers, sessions
 
     def __call__(self, **options: Any) -> Any:
-        is_barred = self._fibers.current and self._fibers.current.in_dag_code and not is_serving()
+        is_barred = self._fibers.current and not is_serving()
         return supervisor.BlockedDBSession() if is_barred else self._sessions(**options)
 
     def __getattr__(self, name: str) -> Any:
@@ -110,6 +115,7 @@ class Worker3(Worker):
     def patches(workers: Workers, scheduler: Any, database: MetadataDatabase) -> ExitStack:
         shortcuts = Shortcuts(workers, database)
         with _DURING_A_RUN.apply(workers) as undo:
+            undo.enter_context(swapped(database, is_barred=lambda: workers.current is not None))
             undo.enter_context(_hear_message.apply(workers, shortcuts))
             undo.enter_context(api.server().using(scheduler.job.scheduler_dag_bag, shortcuts.answer))
             return undo.pop_all()
@@ -123,16 +129,19 @@ class Worker3(Worker):
         self._channel, task_runner.SUPERVISOR_COMMS = vars(task_runner)["SUPERVISOR_COMMS"], self._outer_channel
         super().__exit__()
 
-    def run_task(self, operator: Any) -> BaseException | None:
+    def _identity(self, operator: Any) -> Any:
         assert self.task
-        with create_session() as session:
+        with serving(), create_session() as session:
             ti = load_tis([self.task], session)[self.task]
             names = ("id", "task_id", "dag_id", "run_id", "try_number", "dag_version_id", "region_id", "region_index")
             fields = {name: getattr(ti, name) for name in names if name in TaskInstance.model_fields}
+        return TaskInstance(**fields, map_index=self.task.result.map_index if operator.get_needs_expansion() else -1)
+
+    def run_task(self, operator: Any) -> BaseException | None:
         if since(3, 3):
             related = SimpleNamespace(tasks=[operator, *operator.upstream_list])
             task_runner._register_deserialization_allowed_classes(related, structlog.get_logger())
-        what = TaskInstance(**fields, map_index=self.task.result.map_index if operator.get_needs_expansion() else -1)
+        what = self._identity(operator)
         starter = supervisor_class(what.id, needs_socket=is_a(operator, "_BasePythonVirtualenvOperator"))
         try:
             return starter.start(what=what, task=operator).error
@@ -154,8 +163,20 @@ class Worker3(Worker):
             execute(bag, type(request).from_json(request.to_json()), structlog.get_logger())
 
     def _build_trigger(self, kind: Any, kwargs: dict[str, Any], ti: Any) -> Any:
-        ti.task = None  # The triggerer has no operator.
-        return kind(**{name: moved("smart_decode_trigger_kwargs")(value) for name, value in kwargs.items()})
+        assert self.task
+        trigger = kind(**{name: moved("smart_decode_trigger_kwargs")(value) for name, value in kwargs.items()})
+        ti.task = None  # The triggerer has no operator, unless it must render the trigger's templates.
+        if not (since(3, 3) and self.task.serialized.start_from_trigger):
+            trigger.task_instance = ti
+            return trigger
+        from airflow.jobs.triggerer_job_runner import TriggerRunner
+
+        with serving(), create_session() as session:
+            dag_run = load_dag_run(self.run, session).dag_run_data.model_dump(exclude_unset=True)
+            stored = SerializedDagModel.get(self.run.dag_id, session=session).data
+        trigger.task_instance = TriggerRunner().create_runtime_ti(self._identity(self.task.operator), stored, dag_run)
+        trigger.render_template_fields(context=trigger.task_instance.get_template_context())
+        return trigger
 
     def _submit_event(self, trigger_id: int, event: Any) -> None:
         assert self.task
@@ -163,7 +184,7 @@ class Worker3(Worker):
         if not is_a(event, "BaseTaskEndEvent"):  # On its way from the triggerer, a tuple becomes a list.
             packed = msgspec.msgpack.encode(event.payload, enc_hook=comms._msgpack_enc_hook)
             event.payload = msgspec.msgpack.decode(packed)
-        with _keep_request.apply(requests.append):
+        with serving(), _keep_request.apply(requests.append):
             Trigger.submit_event(trigger_id, event)
         place = {"dag_id": self.run.dag_id, "run_id": self.run.run_id, "task_id": result.task_id}
         for key in getattr(event, "xcoms", None) or ():

@@ -25,8 +25,10 @@ class Diversion:
     """Stands in for a function of `time` for good, so that `from time import sleep` is diverted too."""
 
     def __init__(self, real: Callable[..., Any]) -> None:
-        self.__wrapped__ = self.target = real
-        self.__name__ = self.__qualname__ = real.__name__
+        self.__wrapped__: Callable[..., Any] = real
+        self.target = real
+        self.__name__: str = real.__name__
+        self.__qualname__ = real.__name__
         self.__module__ = "time"
 
     def __call__(self, *args: Any) -> Any:
@@ -36,11 +38,11 @@ class Diversion:
         return self.__name__
 
 
-sleep, monotonic = Diversion(real_sleep), Diversion(real_monotonic)
-
+sleep = Diversion(real_sleep)
+STOPWATCHES = [Diversion(getattr(time, name + unit)) for name in ("monotonic", "perf_counter") for unit in ("", "_ns")]
 
 _REASON = "Waits take no real time, and a stopwatch sees them."
-_DIVERSIONS = PatchGroup(Patch(f"time:{new.__name__}", _REASON, lambda _, new=new: new) for new in (sleep, monotonic))
+_DIVERSIONS = PatchGroup(Patch(f"time:{f.__name__}", _REASON, lambda _, new=f: new) for f in (sleep, *STOPWATCHES))
 
 
 def divert_time() -> ExitStack:

@@ -1,26 +1,26 @@
 """Tasks that take turns on one thread: each runs until it sleeps, and the next one goes on."""
 
 import asyncio
+import ctypes
 import heapq
 import itertools
 import math
+import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, suppress
+from typing import Any, ClassVar, NoReturn
 
 from greenlet import getcurrent, greenlet
 
 from dagtest.sandbox.time.clock import TICK, Clock
 from dagtest.sandbox.time.shell import ShellSleeps
 
-_abandoned: list[greenlet] = []
-
 
 class Killed(BaseException):
-    """Raised in a fiber that must end, as SIGKILL ends a worker."""
+    """Raised in a fiber or a thread that must end, since its worker has been stopped."""
 
 
 class Fiber:
@@ -31,35 +31,47 @@ class Fiber:
         self.greenlet = greenlet(self._main)
         self.handlers: dict[int, Any] = {}  # Its own handlers of SIGALRM and SIGTERM.
         self.alarm = math.inf
+        self.stopped_at = math.inf  # When it is killed, if it is still there.
+        self.gives_way_at = math.inf  # When it lets the scheduler act, although it has not gone to sleep.
+        self.exit_code: int | None = None  # Set if its own code ends its process. Negative for a signal.
+        self.at_end = ExitStack()
         self.children: list[Any] = []
         self.shell: ShellSleeps | None = None
         self.sleeps = 0
-        self.killed = False
-        self.in_dag_code = False
-        self._work = work
-
-    @property
-    def ended(self) -> bool:
-        return self.greenlet.dead
+        self.killed = self.ended = self.in_dag_code = False
+        self._work, self._pid = work, os.getpid()
 
     def deliver(self, number: int) -> None:
         if callable(handler := self.handlers.get(number)):
             handler(number, sys._getframe())
 
+    def leave_if_forked(self, code: int) -> None:
+        """A forked child that gets this far would go on with the run."""
+        if os.getpid() != self._pid:
+            os._exit(code)
+
+    def abandon(self) -> None:
+        """It never runs again, not even a `finally`. Python would run those if it collected the greenlet."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.greenlet))
+        self.ended = True
+
     def _main(self, measured: bool) -> None:
         if measured:
             sys.settrace(threading.gettrace())  # What coverage.py gives each new thread: a tracer of its own.
         try:
-            self._work()
-        except Killed:
-            pass
+            with suppress(Killed):
+                self._work()
         finally:
+            self.leave_if_forked(1)
+            self.ended = True
             if measured:
                 sys.settrace(None)
 
 
 class Fibers:
     """Runs the fibers. Its caller decides when the clock moves."""
+
+    active: ClassVar["Fibers | None"] = None  # Those of the run that is under way in this process.
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
@@ -77,7 +89,7 @@ class Fibers:
 
     @property
     def next_wake(self) -> float:
-        while self._sleeping and self._sleeping[0][2].killed:
+        while self._sleeping and self._sleeping[0][2].ended:
             heapq.heappop(self._sleeping)
         return self._sleeping[0][0] if self._sleeping else math.inf
 
@@ -93,13 +105,19 @@ class Fibers:
         for _ in range(100):
             if not fiber.ended:
                 self._give_turn(fiber)
-        if not fiber.ended:
-            _abandoned.append(fiber.greenlet)  # It catches everything; collecting it would only wake it again.
+        if not fiber.ended:  # It catches everything.
+            fiber.abandon()
+            fiber.at_end.close()
 
     def kill_all(self) -> None:
         for _, _, fiber in list(self._sleeping):
             with suppress(BaseException):
                 self.kill(fiber)
+
+    def exit(self, fiber: Fiber) -> NoReturn:  # type: ignore[misc]
+        """End the fiber that is running, on the spot."""
+        fiber.abandon()
+        _switch(self._greenlet)
 
     def sleep(self, seconds: float) -> None:
         """Let the others run for `seconds`, unless the fiber's alarm rings first."""
@@ -111,15 +129,18 @@ class Fibers:
         fiber.sleeps += 1
         while self.clock.seconds < until:
             was_killed = fiber.killed
-            heapq.heappush(self._sleeping, (min(until, fiber.alarm), next(self._arrivals), fiber))
+            heapq.heappush(self._sleeping, (min(until, fiber.alarm, fiber.stopped_at), next(self._arrivals), fiber))
             _switch(self._greenlet)
-            if fiber.killed:
+            if fiber.killed or fiber.stopped_at <= self.clock.seconds:
+                fiber.killed = True
                 if not was_killed:
                     fiber.deliver(signal.SIGTERM)
                 raise Killed
-            self.ring_if_due(fiber)
+            self.interrupt_if_due(fiber)
 
-    def ring_if_due(self, fiber: Fiber) -> None:
+    def interrupt_if_due(self, fiber: Fiber) -> None:
+        if fiber.exit_code is not None:  # One of its threads has ended its process.
+            self.exit(fiber)
         if fiber.alarm <= self.clock.seconds:
             fiber.alarm = math.inf
             fiber.deliver(signal.SIGALRM)
@@ -132,6 +153,8 @@ class Fibers:
                 _switch(fiber.greenlet)
             finally:
                 self.current = None
+                if fiber.ended:
+                    fiber.at_end.close()
         if self.fatal:
             raise self.fatal
 
@@ -149,3 +172,6 @@ def _switch(other: greenlet) -> None:
         if measured:
             sys.settrace(tracer)
         asyncio._set_running_loop(loop)
+
+
+os.register_at_fork(after_in_child=lambda: setattr(Fibers, "active", None))
