@@ -23,6 +23,8 @@ class Trigger:
 
 
 NEXT_DAY = "2025-03-02T00:00:00+00:00"
+SPAN = "2027-01-04T14:00:00+00:00", "2027-01-04T16:00:00+00:00"
+BACKFILL = "2025-01-01T00:00:00+00:00", "2025-01-03T00:00:00+00:00"
 TRIGGERS = {
     "SPELLS": [
         Trigger(variables={"spell": "alohomora"}, conf={"message": "The Goblet of Fire"}),
@@ -49,13 +51,22 @@ def case_of(dag_id):
 
 
 def is_scheduled(case):
-    """Whether the scheduler makes the case's runs, by catching up from its start date to its end date."""
-    return case.startswith("scheduled_")
+    """Whether the scheduler makes the case's runs. A span's are made together, and the others' one by one."""
+    return case.startswith(("scheduled_", "span_"))
 
 
 def triggers_of(case):
     """In order: each waits for the runs before it to end."""
-    return [] if is_scheduled(case) else TRIGGERS.get(case, [Trigger()])
+    return [] if case.startswith(("scheduled_", "span_", "backfill_")) else TRIGGERS.get(case, [Trigger()])
+
+
+def cleared_tasks(case):
+    """What the Clear button is pressed on once the run has ended. With no task it is the run, and None is no press."""
+    return None if not case.startswith("clear_") else [] if case == "clear_the_whole_run" else ["cleared"]
+
+
+def has_fixed_dates(case, run_type):
+    return run_type in ("scheduled", "backfill") and case != "span_starts_at_once_without_catchup"
 
 
 def run_lines(dag_id, run_type, state, logical_date, interval, tasks, given_date):
@@ -82,6 +93,8 @@ def run_lines(dag_id, run_type, state, logical_date, interval, tasks, given_date
 def case_lines(case, runs, notes: Path):
     """The whole outcome: `runs`, each from `run_lines`, then what the callbacks noted."""
     noted = [line.split(" ", 1) for line in sorted(notes.read_text().splitlines())]
+    if case.startswith(("worker_", "span_sla")):  # Airflow 2 repeats these until its DAG processor has caught up.
+        noted = list(dict.fromkeys(map(tuple, noted)))
     return [line for run in sorted(runs) for line in run] + [
         f"  note: {text}" for dag_id, text in noted if case_of(dag_id) == case
     ]

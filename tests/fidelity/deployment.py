@@ -106,6 +106,30 @@ class Deployment(contextlib.ExitStack):
             Variable.set(key, value)
         return trigger_dag(dag_id, conf=conf, execution_date=parse(date)).run_id
 
+    def clear(self, dag_id, run_id, task_ids):
+        """Does what the Clear button does, on those tasks and all below them. With none, on the run."""
+        if AIRFLOW_3:
+            options = {"dag_run_id": run_id, "task_ids": task_ids, "include_downstream": True, "reset_dag_runs": True}
+            where, options = ("clearTaskInstances", options) if task_ids else (f"dagRuns/{run_id}/clear", {})
+            body = options | {"dry_run": False, "only_failed": False}
+            self.api.post(f"/api/v2/dags/{dag_id}/{where}", json=body).raise_for_status()
+            return
+
+        from airflow.models.serialized_dag import SerializedDagModel
+
+        dag = SerializedDagModel.get(dag_id).dag
+        (dag.partial_subset(task_ids, include_downstream=True, include_upstream=False) if task_ids else dag).clear()
+
+    def backfill(self, dag_id, start, end):
+        """On Airflow 2 it is a command, whose process is given back."""
+        if not AIRFLOW_3:
+            file = self.rows("select fileloc from dag where dag_id = :id", id=dag_id)[0]["fileloc"]
+            return self._airflow("dags", "backfill", dag_id, "-s", start, "-e", end, "--subdir", file)
+        self.api.post(
+            "/api/v2/backfills", json={"dag_id": dag_id, "from_date": start, "to_date": end}
+        ).raise_for_status()
+        return None
+
     def task_instances(self):
         """The last try of each, by (dag_id, run_id), as (task_id, map_index, state, tries, output)."""
         from airflow.utils.json import XComDecoder

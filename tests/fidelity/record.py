@@ -19,20 +19,21 @@ from deployment import Deployment
 
 CASES_AT_ONCE = 12
 CASE_SECONDS = 480
+STUCK_SECONDS = 100
 # A DAG callback can wait for the next time that its file is parsed.
 QUIET_SECONDS = 55
 
 
 def play(airflow, case, dag_ids, pressed):
     """Starts the case's runs one after another, and yields while any is under way."""
-    deadline = time.monotonic() + CASE_SECONDS
+    deadline = time.monotonic() + (STUCK_SECONDS if "_stuck_" in case else CASE_SECONDS)
 
     def until_idle():
         unfinished = "select 1 from dag_run where dag_id = any(:ids) and state in ('queued', 'running')"
-        due = "select 1 from dag where dag_id = any(:ids) and next_dagrun_create_after < now()"
+        due = "select 1 from dag where dag_id = any(:ids) and next_dagrun_create_after < now() and not is_paused"
         while airflow.rows(unfinished, ids=dag_ids) or (cases.is_scheduled(case) and airflow.rows(due, ids=dag_ids)):
             if time.monotonic() > deadline:
-                print(f"{case} is still running after {CASE_SECONDS} s", file=sys.stderr)
+                print(f"{case} is still running", file=sys.stderr)
                 return
             yield True
 
@@ -41,6 +42,15 @@ def play(airflow, case, dag_ids, pressed):
         dag_id = trigger.dag_id or case
         pressed.add((dag_id, airflow.trigger(dag_id, trigger.date, trigger.conf, trigger.variables)))
         yield from until_idle()
+    if (task_ids := cases.cleared_tasks(case)) is not None:
+        settled = time.monotonic() + QUIET_SECONDS  # So that the first ending's callbacks have run.
+        while time.monotonic() < settled:
+            yield True
+        airflow.clear(case, next(run_id for dag_id, run_id in pressed if dag_id == case), task_ids)
+    if case.startswith("backfill_"):
+        command = airflow.backfill(case, *cases.BACKFILL)
+        while command and command.poll() is None:
+            yield True
     yield from until_idle()
 
 
@@ -85,8 +95,12 @@ def record(airflow, chosen):
             date = run.get("logical_date", run.get("execution_date"))
             interval = run["data_interval_start"], run["data_interval_end"]
             facts = run["dag_id"], run["run_type"], run["state"], date, interval, tasks.get(key, [])
-            runs[case].append(cases.run_lines(*facts, given_date=scheduled or key in pressed))
-    raced = {cases.case_of(dag_id) for dag_id in airflow.raced_dags() if not dag_id.startswith(cases.WORKER_SAYS_NOTHING)}
+            runs[case].append(
+                cases.run_lines(*facts, given_date=cases.has_fixed_dates(case, run["run_type"]) or key in pressed)
+            )
+    raced = {
+        cases.case_of(dag_id) for dag_id in airflow.raced_dags() if not dag_id.startswith(cases.WORKER_SAYS_NOTHING)
+    }
     return {case: cases.case_lines(case, found, airflow.notes) for case, found in runs.items()}, raced
 
 

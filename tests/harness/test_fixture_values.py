@@ -112,7 +112,12 @@ def test_connections_can_share_fields_through_an_anchor(with_files):
 
 
 def test_astros_settings_lie_under_the_fixtures_and_the_roots_env_is_not_read(with_files):
-    project = with_files({"variables.yaml": "stage: test", "pools.json": '{"exported": {"slots": 3, "include_deferred": true}, "short": 1}'})
+    project = with_files(
+        {
+            "variables.yaml": "stage: test",
+            "pools.json": '{"exported": {"slots": 3, "include_deferred": true}, "short": 1}',
+        }
+    )
     (project.root / ".env").write_text("AIRFLOW_VAR_REAL=secret")
     (project.root / "airflow_settings.yaml").write_text("""
 airflow:

@@ -103,6 +103,7 @@ class Toy:
 
     def fail_for_dead_worker(self, task):
         self.set(task, "failed")
+        return []
 
     def end_of_wait(self, task):
         return self._ends.get(task)

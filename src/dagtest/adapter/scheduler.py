@@ -149,10 +149,6 @@ class BaseScheduler(Rows, Readiness, ABC):
             {"state": self.QUEUED_AS, "now": stored_time(now), "row": task.row},
         )
 
-    def fail_for_dead_worker(self, task: TrackedTask) -> None:
-        with create_session() as session:
-            load_tis([task], session)[task].handle_failure(str(task.result.error), session=session)
-
     def end_of_wait(self, task: TrackedTask) -> datetime | None:
         ask = "SELECT trigger_timeout FROM task_instance WHERE rowid = ?"
         if task.state == "up_for_reschedule":

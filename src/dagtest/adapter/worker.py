@@ -125,11 +125,6 @@ class Worker(ABC):
         guard = current_guard()
         return sum(each.startswith(self.caller.name) for each in guard.violations) if guard else 0
 
-    def limit_overtime(self) -> None:
-        """The task has its final state. A real worker that is still busy after a while is killed."""
-        if (fibers := self.workers.fibers).current:
-            fibers.current.stopped_at = fibers.clock.seconds + conf.getfloat("core", "task_success_overtime")
-
     def stop_run_if_meant(self, error: BaseException | None) -> None:
         """Airflow takes Ctrl-C, `pytest.fail` and quitting the debugger for ordinary task failures."""
         from_pytest = type(error).__module__ in ("builtins", "_pytest.outcomes")

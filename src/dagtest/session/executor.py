@@ -77,14 +77,14 @@ class FiberExecutor:
             task.result.error = task.stopped_by or error_of_try
             worker.stop_run_if_meant(task.result.error)  # It may come from a template, too.
 
-        self._start(task.run, task, work, self._data_of(task.operator))
+        self._start_for(task, work, self._data_of(task.operator))
 
     def start_trigger(self, task: TrackedTask) -> None:
-        self._start(task.run, task, lambda worker: worker.run_trigger())
+        self._start_for(task, lambda worker: worker.run_trigger())
 
-    def start_callbacks(self, run: TrackedRun, request: Any) -> None:
-        if not self._overrides[run].only:
-            self._start(run, None, lambda worker: worker.run_callbacks(request))
+    def start_callbacks(self, run: TrackedRun, request: Any, task: TrackedTask | None = None) -> None:
+        if task or not self._overrides[run].only:
+            self.fibers.start(self._new_fiber(run, task, lambda worker: worker.run_callbacks(request)))
 
     def need_dag(self, dag_id: str) -> None:
         try:
@@ -107,7 +107,14 @@ class FiberExecutor:
                 "folder. If the deployment has the dags folder on its PYTHONPATH, say so in dagtest_env."
             )
 
-    def _start(self, run: TrackedRun, task: TrackedTask | None, work: Callable[[Any], None], *data: Any) -> None:
+    def _start_for(self, task: TrackedTask, work: Callable[[Any], None], *data: SharedData) -> None:
+        task.fiber = fiber = self._new_fiber(task.run, task, work, *data)
+        fiber.at_end.callback(_note_exit, task, fiber)
+        if task.run.timeout and task.run.started:
+            fiber.gives_way_at = self.fibers.clock.seconds_at(task.run.started + task.run.timeout) + 2 * TICK
+        self.fibers.start(fiber)
+
+    def _new_fiber(self, run: TrackedRun, task: TrackedTask | None, work: Callable[[Any], None], *data: Any) -> Fiber:
         worker = self._worker_class(self, run, task, self._overrides[run])
         settings, output = OwnSettings(), OwnOutput(worker.log, echo=self._echo)
         own_data = OwnData(self._module_data, *data)
@@ -117,13 +124,7 @@ class FiberExecutor:
             with worker, settings, own_data, output, self._sandbox.lookups.noted(task.lookups if task else {}):
                 yield
 
-        fiber = Fiber(lambda: work(worker), worker, turn)
-        if task:
-            task.fiber = fiber
-            fiber.at_end.callback(_note_exit, task, fiber)
-            if run.timeout and run.started:
-                fiber.gives_way_at = self.fibers.clock.seconds_at(run.started + run.timeout) + 2 * TICK
-        self.fibers.start(fiber)
+        return Fiber(lambda: work(worker), worker, turn)
 
     def _isolate(self, record: ModuleRecord) -> None:
         self._modules.track_data(record, self._module_data)

@@ -3,11 +3,12 @@
 import gc
 import importlib.machinery
 import json
+import locale
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar
@@ -66,6 +67,12 @@ class Session:
     def _new_sandbox(self) -> Sandbox:
         guard_parse, dag_test = (lambda *a: Session.current._guard_parse(*a)), (lambda *a: Session.current.dag_test(*a))
         PROCESS_EDGE.apply()
+        if locale.getencoding() in (
+            "ANSI_X3.4-1968",
+            "US-ASCII",
+        ):  # A deployment's is UTF-8, and Airflow 3.4 needs that.
+            with suppress(locale.Error):
+                locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
         return Sandbox(self.project.env, guard_parse, dag_test)
 
     def _take_over(self) -> None:

@@ -166,7 +166,7 @@ class Simulation:
 
     def _wake_fiber(self) -> None:
         stalls.check_sleeps(self._fibers.next_fiber)
-        if task := self._fibers.next_fiber.owner.task:
+        if (task := self._fibers.next_fiber.owner.task) and task.fiber is self._fibers.next_fiber:
             task.waits += 1
             self._give_turn(task, lambda _: self._fibers.wake_next())
         else:
@@ -178,7 +178,8 @@ class Simulation:
         self._take_in_changes()
         if not task.has_worker:
             if task.state in ("queued", "running"):
-                self._scheduler.fail_for_dead_worker(task)
+                for request in self._scheduler.fail_for_dead_worker(task):
+                    self._executor.start_callbacks(task.run, request, task)
             elif before == (task.state, task.since):  # Its state was set a turn ago, before a slow callback.
                 self._await(task)
 

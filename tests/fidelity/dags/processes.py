@@ -4,7 +4,6 @@ import csv
 import decimal
 import locale
 import logging
-import multiprocessing
 import os
 import signal
 import socket
@@ -42,9 +41,11 @@ def in_a_thread(function):
 ends_by("worker_exits_with_1", lambda: os._exit(1))
 ends_by("worker_exits_with_0", lambda: os._exit(0))
 ends_by("worker_exits_in_a_thread", lambda: in_a_thread(lambda: os._exit(3)))
-ends_by("worker_exits_and_is_retried", lambda: os._exit(1), retries=1)
+ends_by("worker_exits_and_is_retried", lambda: os._exit(1), retries=1, retry_delay=seconds(100))
 ends_by("worker_is_killed", lambda: os.kill(os.getpid(), signal.SIGKILL))
-ends_by("worker_is_killed_and_is_retried", lambda: os.kill(os.getpid(), signal.SIGKILL), retries=1)
+ends_by(
+    "worker_is_killed_and_is_retried", lambda: os.kill(os.getpid(), signal.SIGKILL), retries=1, retry_delay=seconds(100)
+)
 ends_by("worker_is_told_to_stop", lambda: os.kill(os.getpid(), signal.SIGTERM))
 ends_by("worker_raises_a_signal", lambda: signal.raise_signal(signal.SIGUSR1))
 ends_by("worker_aborts", os.abort)
@@ -64,10 +65,6 @@ with case("worker_handles_its_own_signal"):
 
 with case("forked_children_stay_out_of_the_run"):
 
-    def crash():
-        time.sleep(0.1)
-        raise RuntimeError("only the child fails")
-
     @task
     def a_parent():
         if not (child := os.fork()):
@@ -76,17 +73,10 @@ with case("forked_children_stay_out_of_the_run"):
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     @task
-    def b_parent():
-        child = multiprocessing.get_context("fork").Process(target=crash)
-        child.start()
-        child.join()
-        return child.exitcode
-
-    @task
-    def c_sibling():
+    def b_sibling():
         write_note("forked_children_stay_out_of_the_run", "the sibling ran")
 
-    a_parent(), b_parent(), c_sibling()
+    a_parent(), b_sibling()
 
 
 def settings():

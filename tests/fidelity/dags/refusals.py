@@ -107,8 +107,8 @@ for name, pool in {
             return "after the first" if flag("resumed").exists() else "while the first was deferred"
 
         marks = {
-            "on_execute_callback": lambda _: flag("deferring").touch(),
-            "post_execute": lambda *_: flag("resumed").touch(),
+            "on_execute_callback": lambda context: flag("deferring", context).touch(),
+            "post_execute": lambda context, _: flag("resumed", context).touch(),
         }
         Defer(task_id="first", wait=3 * AWAY, pool=pool, priority_weight=9, **marks)
         pause() >> second()

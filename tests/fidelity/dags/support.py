@@ -72,9 +72,10 @@ def noted_callbacks():
     return {f"on_{event}_callback": note(event) for event in ("execute", "success", "failure", "retry", "skipped")}
 
 
-def flag(name):
+def flag(name, context=None):
     """A file through which the tasks of one case signal to each other."""
-    return Path(os.environ["CASE_NOTES"]).with_name(f"{get_current_context()['dag'].dag_id}.{name}")
+    dag_id = (context or get_current_context())["dag"].dag_id
+    return Path(os.environ["CASE_NOTES"]).with_name(f"{dag_id.split('__')[0]}.{name}")
 
 
 def wait_for(name):

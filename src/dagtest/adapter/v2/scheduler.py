@@ -6,6 +6,7 @@ from airflow.models.dataset import DatasetEvent
 from airflow.utils.types import DagRunType
 
 from dagtest.adapter.scheduler import BaseScheduler
+from dagtest.adapter.tracked import TrackedTask
 from dagtest.results import RunPlan
 
 
@@ -21,3 +22,7 @@ class Scheduler2(BaseScheduler):
         run_id = dag.timetable.generate_run_id(run_type=run_type, logical_date=date, data_interval=plan.data_interval)
         by_hand = plan.kind == "manual"
         return {"execution_date": date, "run_id": run_id, "run_type": run_type, "external_trigger": by_hand}
+
+    def fail_for_dead_worker(self, task: TrackedTask) -> list[Any]:
+        """The DAG processor does it all, with the real operator."""
+        return [str(task.result.error)]

@@ -46,8 +46,6 @@ def _execute(workers: Workers, execute: Any, ti: Any, context: Any, task_orig: A
 def _finished_callbacks(workers: Workers, call: Any, *, callbacks: Any, context: Any) -> None:
     """Airflow logs an error in a callback and goes on."""
     worker, kind = workers.current, f"on_{_CALLBACK_FOR.get(context['ti'].state, 'failure')}_callback"
-    if worker and kind == "on_success_callback":
-        worker.limit_overtime()
     call(callbacks=worker.watched(callbacks, kind) if worker else callbacks, context=context)
 
 
@@ -100,8 +98,13 @@ class Worker2(Worker):
         return None
 
     def run_callbacks(self, request: Any) -> None:
-        dag, success = self.run.dag, not request.is_failure_callback
         with create_session() as session:
+            if self.task:
+                ti = load_tis([self.task], session)[self.task]
+                ti.refresh_from_task(self.task.operator)
+                ti.handle_failure(request, session=session)
+                return
+            dag, success = self.run.dag, not request.is_failure_callback
             if found := DAG.fetch_callback(dag, request.run_id, success=success, reason=request.msg, session=session):
                 kind = "on_success_callback" if success else "on_failure_callback"
                 DAG.execute_callback(self.watched(found[0], kind), found[1], dag.dag_id)

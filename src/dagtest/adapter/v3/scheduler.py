@@ -1,12 +1,17 @@
 """What is particular to Airflow 3's scheduler."""
 
+from types import SimpleNamespace
 from typing import Any
 
+from airflow.executors import base_executor
 from airflow.jobs import scheduler_job_runner
 from airflow.models.asset import AssetEvent
+from airflow.utils.session import create_session
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
 
+from dagtest.adapter.rows import load_tis
 from dagtest.adapter.scheduler import BaseScheduler
+from dagtest.adapter.tracked import TrackedTask
 from dagtest.results import RunPlan
 from dagtest.versions import since
 
@@ -28,3 +33,18 @@ class Scheduler3(BaseScheduler):
         cause = DagRunTriggeredByType({"scheduled": "timetable", "manual": "ui", "asset": "asset"}[plan.kind])
         options = {"logical_date": plan.logical_date, "run_id": run_id, "run_type": run_type, "triggered_by": cause}
         return options | {"run_after": plan.run_after, **(plan.partition or {})}
+
+    def fail_for_dead_worker(self, task: TrackedTask) -> list[Any]:
+        requests: list[Any] = []
+        with create_session() as session:
+            ti = load_tis([task], session)[task]
+            # The supervisor fails a last try by itself, with no callback. The rest it leaves to the scheduler.
+            if task.fiber and task.fiber.exit_code != 0 and not (since(3, 1) and ti.is_eligible_to_retry()):
+                ti.set_state("failed", session=session)
+                return []
+            key = base_executor.TaskInstanceUuid(ti.id) if since(3, 4) else ti.key
+            executor = base_executor.BaseExecutor()
+            executor.callback_sink = SimpleNamespace(send=requests.append)
+            executor.event_buffer[key] = "failed", None
+            self.job._process_executor_events(executor, session)
+        return requests

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 import structlog
+from airflow.configuration import conf
 from airflow.models.serialized_dag import SerializedDagModel
 from airflow.models.trigger import Trigger
 from airflow.sdk.api.datamodels._generated import TaskInstance
@@ -68,8 +69,9 @@ def _hear_message(workers: Workers, shortcuts: Shortcuts, send: Any, channel: An
         raise Killed
     if is_a(msg, "TriggerDagRun", "GetDag"):
         workers.need_dag(msg.dag_id)
-    if is_a(msg, "SucceedTask", "TaskState", "RetryTask"):
-        worker.limit_overtime()
+    if is_a(msg, "SucceedTask", "TaskState", "RetryTask") and (fiber := workers.fibers.current):
+        # The task has its final state. A worker that is still busy with callbacks after a while is killed.
+        fiber.stopped_at = workers.fibers.clock.seconds + conf.getfloat("core", "task_success_overtime")
     reply = shortcuts.reply(worker.run, msg, lambda: send(channel, msg))
     if is_a(msg, "SetXCom", "DeleteXCom"):
         _note_xcom(worker, msg)
@@ -151,7 +153,11 @@ class Worker3(Worker):
     def run_callbacks(self, request: Any) -> None:
         from airflow.dag_processing import processor
 
-        dag = self.run.dag
+        dag, bag = self.run.dag, SimpleNamespace(dags={self.run.dag_id: self.run.dag})
+        request = type(request).from_json(request.to_json())
+        if is_a(request, "EmailRequest", "EmailNotificationRequest"):
+            processor._execute_email_callbacks(bag, request, structlog.get_logger())
+            return
         if self.task:
             owner, execute = self.task.operator, processor._execute_task_callbacks
             kind = "on_retry_callback" if request.task_callback_type == "up_for_retry" else "on_failure_callback"
@@ -159,8 +165,7 @@ class Worker3(Worker):
             owner, execute = dag, processor._execute_dag_callbacks
             kind = "on_failure_callback" if request.is_failure_callback else "on_success_callback"
         with swapped(owner, **{kind: self.watched(getattr(owner, kind), kind)}):
-            bag = SimpleNamespace(dags={dag.dag_id: dag})
-            execute(bag, type(request).from_json(request.to_json()), structlog.get_logger())
+            execute(bag, request, structlog.get_logger())
 
     def _build_trigger(self, kind: Any, kwargs: dict[str, Any], ti: Any) -> Any:
         assert self.task
