@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from dagtest.adapter.tracked import Limit, TrackedRun, TrackedTask
+from dagtest.fixtures.values import Pool
 from dagtest.results import RunPlan
 
 ImportFile = Callable[[ModuleType, Callable[[ModuleType], None]], None]
@@ -43,7 +44,9 @@ class Scheduler(Protocol):
 
     def limits_on(self, task: TrackedTask) -> list[Limit]: ...
     def queue(self, task: TrackedTask, now: datetime) -> None: ...
-    def fail_for_dead_worker(self, task: TrackedTask) -> None: ...
+    def fail_for_dead_worker(self, task: TrackedTask) -> list[Any]:
+        """Gives what the DAG processor is asked to do about it."""
+
     def end_of_wait(self, task: TrackedTask) -> datetime | None:
         """When a rescheduled task is due, or a deferred one times out."""
 
@@ -64,7 +67,7 @@ class Executor(Protocol):
 
     def start_task(self, task: TrackedTask) -> None: ...
     def start_trigger(self, task: TrackedTask) -> None: ...
-    def start_callbacks(self, run: TrackedRun, request: Any) -> None: ...
+    def start_callbacks(self, run: TrackedRun, request: Any, task: TrackedTask | None = None) -> None: ...
 
 
 class AirflowAdapter(Hashable, Protocol):
@@ -96,8 +99,11 @@ class AirflowAdapter(Hashable, Protocol):
     def sample_dag(self) -> Any: ...
 
     # Runs.
+    def forget_file_systems(self) -> None:
+        """ObjectStoragePath keeps each one, with the connection and the files that it first saw."""
+
     def store_dag(self, dag: Any) -> None: ...
-    def start_scheduler(self, pools: Mapping[str, int]) -> tuple[Scheduler, Any]:
+    def start_scheduler(self, pools: Mapping[str, Pool]) -> tuple[Scheduler, Any]:
         """Also gives the installed version's subclass of `worker.Worker`."""
 
     def through_dag_test(self, dag: Any, plan: RunPlan, options: Any, play: Callable[[], TrackedRun]) -> Any:
