@@ -182,6 +182,7 @@ def test_what_harms_nothing_is_let_through(outside, tmp_path):
         {sys.executable} -Sc 'import sys; sys.path.append("{outside}"); import helper'"""
     with dag_code(tmp_path) as guard:
         outside.mkdir(exist_ok=True)
+        shutil.rmtree(outside / "nothing", ignore_errors=True)
         Path(os.devnull).write_text((outside / "kept").read_text())
         (outside / "__pycache__").mkdir()
         sqlite3.connect(f"file:{outside}/db?mode=ro", uri=True).close()

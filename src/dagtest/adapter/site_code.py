@@ -3,7 +3,7 @@
 import importlib.util
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from dagtest.adapter.base import GuardParse
 from dagtest.errors import DagtestError
 from dagtest.patching import PatchGroup, mends
-from dagtest.sandbox.guard import current_guard
+from dagtest.sandbox.guard import current_guard, lasting_violations
 
 GUARD_SITE_CODE = PatchGroup()
 
@@ -44,6 +44,10 @@ def _load_local_settings(guard_parse: GuardParse, load: Callable[[], None]) -> N
     """Airflow runs this file as it is imported, when no guard may be up."""
     if not ((spec := importlib.util.find_spec("airflow_local_settings")) and spec.origin):
         return load()
-    with suppress(DagtestError), _guarded(guard_parse, spec.origin):  # Airflow cannot be imported a second time.
-        load()
+    try:
+        with _guarded(guard_parse, spec.origin):
+            load()
+    except DagtestError as error:  # Airflow cannot be imported a second time, so a violation is told of later.
+        if not any(str(error) in each for each in lasting_violations.values()):
+            raise
     return None

@@ -68,6 +68,7 @@ class Writable:
             or "__pycache__" in path.parts
             or (self.coverage_data and str(path).startswith(self.coverage_data))
             or (change.verb == "create" and os.path.lexists(path))
+            or (change.verb == "delete" and not os.path.lexists(path))  # Airflow does so after a virtualenv task.
             or (change.verb == "create" and any(path in folder.parents for folder in self.folders))
             or re.match(r"/proc/\d+/", str(path))  # A pipe, or a process's own settings.
             or (change.verb == "write" and os.path.exists(path) and (path.is_char_device() or path.is_fifo()))  # noqa: PTH110
