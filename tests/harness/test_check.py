@@ -6,6 +6,7 @@ import pytest
 
 from dagtest.adapter.checking import WHILE_CHECKING
 from dagtest.checks import check_project
+from dagtest.checks.deployment import off_path
 from dagtest.project import Project
 from dagtest.versions import since
 
@@ -28,6 +29,18 @@ ON_ASSET = 'schedule=[Asset("s3://a/b")]'
 
 def dag(body, options=""):
     return f"with make({options}):\n{textwrap.indent(body, '    ')}\n"
+
+
+NOTIFIER = "from alerts import Alert\n"
+POOLS = "warehouse: 4"
+
+
+def notifying(text, event="failure"):
+    return NOTIFIER + dag(f"bash('', on_{event}_callback=[print, Alert({text!r})])")
+
+
+def waiting_for(*names):
+    return dag("bash('')", f"schedule=[{', '.join(f'Asset({name!r})' for name in names)}]")
 
 
 def template(text, options=""):
@@ -106,11 +119,55 @@ FAULTY = {
         dag('ExternalTaskSensor(task_id="t", external_dag_id="target", external_task_group_id="g.t")'),
         *("reference", 2, "'g.t'"),
     ),
+    "notifier": (notifying("{{ dss }}"), "template", 3, "text of its on_failure_callback"),
+    "notifier_of_success": (notifying("{{ exception }}", "success"), "template", 3, "'exception'"),
+    "notifier_of_a_dag": (
+        NOTIFIER + dag("bash('')", "on_failure_callback=Alert({'a': ['{{ exception }}']})"),
+        *("template", 2, "] DAG 'notifier_of_a_dag' cannot render"),
+    ),
+    "notifier_of_a_mapped_task": (
+        NOTIFIER
+        + dag('BashOperator.partial(task_id="t", on_retry_callback=Alert("{{ no }}")).expand(bash_command=["a"])'),
+        *("template", 3, "'no'"),
+    ),
+    "asset_in_the_singular": (waiting_for("shop_order"), "asset", 1, "Did you mean 'shop_orders'"),
+    "asset_among_others": (waiting_for("shop_orders", "Shop-Orders"), "asset", 1, "'Shop-Orders'"),
+    "asset_with_swapped_letters": (waiting_for("x://lake/sales_eu/v1/laod"), "asset", 1, "v1/load"),
+    "february_30": (dag("pass", 'schedule="0 0 30 2 *"'), "schedule", 1, "'0 0 30 2 *'"),
+    "april_31_or_an_asset": (
+        "from airflow.timetables.trigger import CronTriggerTimetable as Cron\nfrom alerts import OrTime\n"
+        + dag("pass", 'schedule=OrTime(Cron("0 0 31 4,6 *", timezone="UTC"), [Asset("shop_orders")])'),
+        *("schedule", 3, "'0 0 31 4,6 *'"),
+    ),
+    "unlisted_pool": (dag('bash("", pool="warehuose")'), "pool", 2, "Did you mean 'warehouse'"),
+    "from_dags": ("from dags.alerts import Alert", "import-error", 1, "PYTHONPATH"),
+    "from_include": ("import include.tools", "import-error", 1, "PYTHONPATH"),
+    "from_plugins_by_name": (
+        "import importlib\nimportlib.import_module('plugins.extra')",
+        "import-error",
+        2,
+        "PYTHONP",
+    ),
+    "from_dags_in_a_task": ("def work():\n    from dags import alerts", "import-error", 2, "PYTHONPATH"),
+    "bad_yaml": ("import dagfactory\ndagfactory.load('flow.yml')", "import-error", None, "dags/flow.yml\n    KeyError"),
     "waived_for_one_dag": (
         template("{{ a }}", '"one", tags=["dagtest:ignore:template"]') + template("{{ b }}", '"two"'),
         *("template", 4, "DAG 'two'"),
     ),
 }
+if since(3):
+    FAULTY |= {
+        "asset_here": (dag('bash("", outlets=[Asset(name="n", uri="x://a/b")])'), "asset", 2, "dags/asset_there.py"),
+        "asset_there": (waiting_for("n"), "asset", 1, "x://a/b"),
+        "asset_named": (dag('bash("", inlets=[Asset(name="p", uri="x://c/d")])'), "asset", 2, "only one"),
+        "asset_unnamed": (waiting_for("x://c/d"), "asset", 1, "dags/asset_named.py has 'p'"),
+        "asset_reference": (dag("pass", 'schedule=Asset.ref(name="shop_ordrs")'), "asset", 1, "'shop_orders'"),
+        "one_of_many_crons": (
+            "from airflow.timetables.trigger import MultipleCronTriggerTimetable as Many\n"
+            + dag("pass", 'schedule=Many("0 0 * * *", "0 0 31 2 *", timezone="UTC")'),
+            *("schedule", 2, "'0 0 31 2 *'"),
+        ),
+    }
 FAULTY_ON_3 = {
     "removed_name": (template("{{ execution_date }}"), "template", 2, "Airflow 3 removed"),
     "removed_attribute": (template("{{ dag_run.execution_date }}"), "template", 2, "Airflow 3 removed"),
@@ -137,6 +194,22 @@ SOUND_TEMPLATES = [
 ]
 SOUND = {
     "a_leaves_things_behind": 'os.environ["LEFT_BEHIND"] = "1"\nos.chdir("/")\nprint("noise")\n' + template(""),
+    "adds_the_root_itself": "import add_root\nfrom dags.alerts import Alert\n" + template(""),
+    "adds_the_root_too": "import add_root\nimport include.tools\n" + template(""),
+    "tries_both_imports": "try: from dags import alerts\nexcept ImportError: import alerts\n"
+    "def work():\n    try:\n        import include\n    except ImportError: pass\n" + template(""),
+    "producer": dag('bash("", pool="warehouse", outlets=[Asset("shop_orders"), Asset("x://lake/sales_eu/v1/load")])'),
+    "assets_from_elsewhere": waiting_for(
+        "shop_orders", "shop_returns", "x://lake/sales_us/v1/load", "x://lake/sales_eu/v2/load", "shop_orders_raw"
+    ),
+    "leap_day": dag("pass", 'schedule="0 0 29 2 *"'),
+    "notifiers": NOTIFIER
+    + dag(
+        "bash('', params={'a': 1}, on_failure_callback=Alert('{{ exception }} {{ ti.log_url }} {{ channel }}'))",
+        "on_failure_callback=Alert('{{ reason }} {{ dag_run.run_id }} {{ params.a }} {{ task.task_id }}')",
+    ),
+    "yaml_of_another_tool": "import dagfactory\ndagfactory.load('pod.yml')\n" + template(""),
+    "takes_over": "from adopted import pipeline\nimport registers_itself",
     "target": dag('with TaskGroup("g"): bash("")'),
     "templates": dag(
         f'for i, text in enumerate({SOUND_TEMPLATES}): bash(text, f"t{{i}}")',
@@ -175,6 +248,49 @@ SOUND = {
     "cannot_be_guessed": 'date.fromisoformat(Variable.get("day"))',
     "waived_by_comment": "# dagtest: ignore[exit, netwrk]\nsys.exit(1)",
 }
+# None of these has both of the words that safe mode looks for.
+PASSED_OVER = {
+    "by_function": "from house import nightly\npipeline = nightly('by_function')",
+    "by_module": "import house as h\nfor name in ['by_module']:\n    globals()[name] = h.nightly(name)",
+    "by_object": "from house import builder\ndef build(): return builder.build('by_object')\nit = build()",
+    "by_decorator": "from house import *\n@flow\ndef by_decorator(): pass\nby_decorator()",
+    "by_mistake": "from house import nightly\nit = nightly('by_mistake', 1)",
+    "by_library": "from installed_maker import make\nit = make('by_library')",
+}
+LEAVES_A_MARK = "open(__file__ + '.ran', 'w')\n"
+NEVER_RUN = {
+    "tool": "import json\nfrom house import LIMIT\n" + LEAVES_A_MARK,
+    "main_guard": "from house import nightly\nif __name__ == '__main__': nightly('a')\n" + LEAVES_A_MARK,
+    "clears": "from adopted import pipeline\npipeline.clear()\n" + LEAVES_A_MARK,
+}
+HELPERS = {
+    "dags/house.py": "from airflow.providers.common.compat.sdk import DAG, dag\nLIMIT = 1\n"
+    "def nightly(name): return DAG(name, schedule=None)\ndef flow(function): return dag(schedule=None)(function)\n"
+    "class Builder:\n    def build(self, name): return nightly(name)\nbuilder = Builder()",
+    "dags/adopted.py": "from house import nightly\npipeline = nightly('adopted')",
+    "dags/registers_itself.py": "from house import nightly\nwith nightly('registers_itself'): pass",
+    "dags/add_root.py": "import os, sys\nsys.path.insert(0, os.path.dirname(__file__) + '/..')",
+    "include/tools.py": "",
+    "dags/alerts.py": "from airflow.providers.common.compat.notifier import BaseNotifier\n"
+    "class Alert(BaseNotifier):\n    template_fields, channel = ('text', 'channel'), 'ops'\n"
+    "    def __init__(self, text):\n        super().__init__()\n        self.text = text\n"
+    "    def notify(self, _): pass\n"
+    + (
+        "from airflow.timetables.assets import AssetOrTimeSchedule as S\nOrTime = lambda t, a: S(timetable=t, assets=a)"
+        if since(3)
+        else "from airflow.timetables.datasets import DatasetOrTimeSchedule as S\n"
+        "OrTime = lambda t, a: S(timetable=t, datasets=a)"
+    ),
+    "fixtures/pools.yaml": POOLS,
+    "dags/flow.yml": "flow:\n  tasks:\n    a: {}",
+    "dags/pod.yml": "tolerations:\n  - operator: Exists",
+    # Logs as dag-factory does.
+    "config/dagfactory/__init__.py": "import logging, pathlib\ndef load(name):\n    try: {}['operator']\n"
+    "    except Exception:\n"
+    "        logging.exception('Failed to load dag from %s', pathlib.Path(__file__).parents[2] / 'dags' / name)",
+    "../site/installed_maker.py": "from airflow import DAG\ndef make(name): return DAG(name, schedule=None)",
+    **{f"dags/{name}.py": source for name, source in (PASSED_OVER | NEVER_RUN).items()},
+}
 OTHER_FILES = {
     "dags/broken_helper.py": "1 / 0",
     "dags/good.sh": "echo {{ ds }}",
@@ -192,8 +308,9 @@ OTHER_FILES = {
 }
 
 
-def write(root, dags):
-    for name, text in ({f"dags/{name}.py": HEAD + source for name, source in dags.items()} | OTHER_FILES).items():
+def write(root, dags, helpers=()):
+    files = {f"dags/{name}.py": HEAD + source for name, source in dags.items()} | OTHER_FILES | dict(helpers)
+    for name, text in files.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).write_text(text)
     return Project.from_settings(root, {})
@@ -202,8 +319,13 @@ def write(root, dags):
 @pytest.fixture(scope="module")
 def checked(tmp_path_factory):
     sources = {name: case[0] for name, case in (FAULTY | FAULTY_ON_3).items()} | SOUND
-    result = check_project(write(tmp_path_factory.mktemp("a b"), sources))
-    assert {file.file for file in result.files} == {f"dags/{name}.py" for name in sources}
+    root = tmp_path_factory.mktemp("a b") / "repo"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(root.parent / "site"))
+        result = check_project(write(root, sources, HELPERS))
+    names = {*sources, *PASSED_OVER, "house", "adopted", "registers_itself"}
+    assert {file.file for file in result.files} - {"dags/alerts.py"} == {f"dags/{name}.py" for name in names}
+    assert list(root.rglob("*.ran")) == []
     return {file.file[5:-3]: file for file in result.files}
 
 
@@ -232,6 +354,34 @@ def test_what_airflow_3_took_away_is_a_fault_only_there(checked, name):
 def test_a_sound_file_raises_no_alarm(checked, name):
     assert checked[name].findings == []
     assert checked[name].shapes or name in ("cannot_be_guessed", "waived_by_comment")
+
+
+@pytest.mark.parametrize("name", PASSED_OVER)
+def test_a_dag_that_safe_mode_passes_over_is_found(checked, name):
+    assert_found(checked[name], "safe-mode", None, "Nor does it import" if name == "by_mistake" else repr(name))
+
+
+def test_a_dag_that_a_dag_file_imports_is_not_passed_over(checked):
+    assert checked["adopted"].findings == checked["registers_itself"].findings == []
+
+
+@pytest.mark.any_airflow
+@pytest.mark.parametrize(
+    ("file", "python_path", "is_importable"),
+    [
+        ("Dockerfile", "", False),
+        (".astro/config.yaml", "", True),
+        ("airflow_settings.yaml", "", True),
+        ("lib/a.py", ".", True),
+        ("lib/a.py", "/opt/airflow/lib:/opt/airflow", True),
+        ("lib/a.py", "/opt/airflow/dags:lib", False),
+    ],
+)
+def test_some_deployments_import_from_the_root(repo, file, python_path, is_importable):
+    repo.write(file, "")
+    project = Project.from_settings(repo.root, {"dagtest_env": f"PYTHONPATH={python_path}", "pythonpath": "."})
+
+    assert off_path(project) == (set() if is_importable else {repo.root})
 
 
 def test_what_has_no_fixture_is_a_note(checked):
@@ -293,12 +443,14 @@ def test_the_command_exits_0_for_sound_files_and_2_with_no_dags_folder(repo):
 
 @pytest.mark.any_airflow
 def test_one_line_makes_a_test_of_each_file(repo):
-    write(repo.root, {"good": template("{{ ds }}"), "bad": template("{{ nope }}"), "dies": "os._exit(0)"})
+    hidden = {"dags/hidden.py": "from good import make\nit = make('hidden')"}
+    write(repo.root, {"good": template("{{ ds }}"), "bad": template("{{ nope }}"), "dies": "os._exit(0)"}, hidden)
     repo.write("test_dags.py", "from dagtest.checks import test_dag_file  # noqa: F401")
 
     output = on_github(repo, "pytest", "-v").stdout
 
     assert "test_dags.py::test_dag_file[dags/good.py] " in output
-    assert "2 failed, 1 passed" in output
+    assert "3 failed, 1 passed" in output
+    assert "dags/hidden.py:2: [safe-mode]" in output
     assert f"\ndags/bad.py:{FIRST_LINE + 1}: [template]" in output
     assert f"\n::error file=repo/dags/bad.py,line={FIRST_LINE + 1}," in output

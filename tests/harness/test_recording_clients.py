@@ -25,6 +25,8 @@ import urllib3
 from network import dag_code, recording, serving
 
 from dagtest.errors import DagtestError
+from dagtest.patching import REGISTRY
+from dagtest.session.session import Session
 
 pytestmark = pytest.mark.any_airflow
 
@@ -129,6 +131,47 @@ def test_replay_gives_what_the_server_gave(client, tls, authority, tmp_path):
     assert live.violations == replay.violations == replay.playback.unused() == []
     assert sorted(map(repr, replay.requests)) == sorted(map(repr, live.requests))
     assert [request.status for request in replay.requests[6:10]] == [302, 200, 404, 503]
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_token_that_an_allowed_host_issues_is_known(client, chunked, authority, tmp_path):
+    pieces = [b'{"access_token": "Zq1x-', b'issued"}']
+    login = {"/login": (200, [("X-Auth-Token", "Zq2x-issued")], pieces if chunked else b"".join(pieces))}
+    with serving(login) as server, dag_code(tmp_path, allow=[server.address]) as guard:
+        assert client("GET", f"{server.url}/login", None, authority)[2] == b"".join(pieces)
+    assert guard.scrubber.text("Zq1x-issued Zq2x-issued") == "REDACTED REDACTED"
+
+
+class FuturePool:
+    """Has the call shape of a pool of urllib3-future, whose connections vcrpy cannot drive."""
+
+    scheme, host, port = "https", "shop.invalid", 443
+
+    def _make_request(self, conn, method, url, *, body, preload_content, decode_content, multiplexed, **_):
+        assert (preload_content, decode_content, multiplexed) == (True, False, False)
+        headers = {"Content-Encoding": "gzip", "X-Tag": url}
+        return urllib3.HTTPResponse(io.BytesIO(gzip.compress(body)), headers, 201, decode_content=False)
+
+    _make_request.__module__ = "urllib3.connectionpool"
+
+
+def test_urllib3_future_records_and_replays(tmp_path):
+    def ask(pool):
+        reading = {"preload_content": False, "decode_content": True, "retries": None, "multiplexed": True}
+        reply = pool._make_request(None, "POST", "/echo?a=1", body=iter([b"a", b"b"]), headers={}, **reading)
+        return reply.status, reply.headers["X-Tag"], reply.read()
+
+    [patch, *_] = (
+        each for each in REGISTRY if each.targets == "urllib3.connectionpool:HTTPConnectionPool._make_request"
+    )
+    with patch.apply(Session.current.sandbox.http, to=FuturePool):
+        with dag_code(tmp_path, "missing"):
+            assert ask(FuturePool()) == (201, "/echo?a=1", b"ab")
+        with dag_code(tmp_path) as replay:
+            assert ask(FuturePool()) == (201, "/echo?a=1", b"ab")
+    assert [each.url for each in replay.requests] == ["https://shop.invalid/echo?a=1"]
+    assert replay.violations == replay.playback.unused() == []
 
 
 @pytest.mark.parametrize("client", CLIENTS)

@@ -142,6 +142,10 @@ ORDINARY = [
     'Basic JavaScript, for the bearer of Bearer authorization_uri="https://login"',
     '[{"customer_key": 100234, "account_key": "A-17", "appid": 730440, "pass": "yes", "auth": "required"}]',
     '{"session_id": "0b6f1c1e-5a51-4c0e-9d3a-2f4f6d1f7a10"}',
+    '{"tokens": ["the", "cat", "2024"], "total_tokens": 123456789, "keys": ["orders-2024-01"], "refresh": "wait_for"}',
+    '{"refresh": "2025-01-01T00:00:00Z", "access": "read_only_for_members", "pageTokens": ["Cg0xMjM0NTY3ODkw"]}',
+    '{"credentials": {"project_id": "shop-123456", "expiry": "2025", "region": "europe-west1"}, "n": "a1b2c3d4"}',
+    "{'tokens': [{'symbol': 'ETH', 'address': '0x52908400098527886'}], 'next': 'abcdef123456'} ?refresh=true",
 ]
 
 
@@ -188,6 +192,86 @@ def test_an_issued_token_is_known_from_then_on(token):
     scrubber = Scrubber()
     scrubber.body(json.dumps({"token": token}).encode(), [], learn=True)
     assert scrubber.text(f"/files/{token}/1") == "/files/REDACTED/1"
+
+
+SECRET = "Zq7xKw93LmPv28RtYb64"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"api_keys": {"prod": SECRET}},
+        {"tokens": [SECRET]},
+        {"refresh": SECRET},
+        {"access": SECRET},
+        {"credentials": {"eu": [{"android": SECRET}]}},
+        {"secrets": [{"name": "prod", "value": SECRET}]},
+        {"auth": {"key": SECRET}},
+    ],
+)
+def test_a_telling_name_counts_at_any_depth(data):
+    expected = json.loads(json.dumps(data).replace(SECRET, "REDACTED"))
+    assert Scrubber().data(data) == expected
+    assert Scrubber().text(f"got {data}") == f"got {expected}"
+    assert json.loads((issued := Scrubber()).body(json.dumps(data).encode(), [], learn=True)) == expected
+    given = Scrubber.from_environ({"AIRFLOW_VAR_SETTINGS": json.dumps(data)})
+    assert issued.text(f"/v1/{SECRET}") == given.text(f"/v1/{SECRET}") == "/v1/REDACTED"
+
+
+@pytest.mark.parametrize("text", ["<r><ApiKeys><Id>1</Id><Prod>%s</Prod></ApiKeys><N>a1b2c3d4</N></r>", "tokens[a]=%s"])
+def test_xml_and_forms_nest_too(text):
+    assert Scrubber().text(text % SECRET) == text % "REDACTED"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("CONN_TEAMS", json.dumps({"host": f"https://shop.example/in/{SECRET}"})),
+        ("CONN_A", json.dumps({"host": f"hooks.example/in/{SECRET}/"})),
+        ("CONN_A", f"https://hooks.example/in/{SECRET}"),
+        ("CONN_A", "http://" + quote(f"https://hooks.example/in/{SECRET}", safe="")),
+        ("CONN_A", json.dumps({"extra": {"webhook_endpoint": f"in/{SECRET}"}})),
+        ("VAR_URL", f"https://hooks.example/in/{SECRET}"),
+        ("VAR_WEBHOOKS", json.dumps({"ops": {"url": f"https://shop.example/in/{SECRET}"}})),
+    ],
+)
+def test_a_webhook_is_secret_wherever_it_is_kept(name, value):
+    scrubber = Scrubber.from_environ({f"AIRFLOW_{name}": value, "AIRFLOW_CONN_WEBHOOK": "https://a/api/v2beta1"})
+    assert scrubber.text(f"https://h/in/{SECRET} https://a/api/v2beta1") == "https://h/REDACTED https://a/api/v2beta1"
+
+
+@pytest.mark.parametrize("password", ["warehouse", "shop_etl", "sales2024"])
+def test_a_password_that_is_a_word_in_a_name_leaves_the_name_readable(password):
+    connection = {"host": f"{password}.example", "password": password}
+    scrubber = Scrubber.from_environ({"AIRFLOW_CONN_A": json.dumps(connection)})
+    scrubber.names.add(f"dags/{password}.py")
+    names = f"dags/{password}.py: task '{password}_1' of DAG 'load_{password}' tried to reach {password}.example"
+    assert scrubber.text(f"{names} with {password}.") == f"{names} with REDACTED."
+
+
+def test_pytest_shows_no_part_of_a_password(repo):
+    password = "Zq7xKw93LmPv28RtYb64NcHd51GsJf80AaQw12Er34Ty56Ui78Op90Zq8x"
+    repo.write("fixtures/connections.yaml", f"shop: {{password: {password}}}")
+    repo.write(
+        "test_it.py",
+        """
+        import json, os
+        def read(): return json.loads(os.environ["AIRFLOW_CONN_SHOP"])["password"]
+        def test_unequal(): assert read() == "other"
+        def test_nearly_equal(): assert read() == read() + "!"
+        def test_in_a_list(): assert [read()] * 9 == []
+        def test_prints(): print(read())
+        """,
+    )
+    repo.write("test_broken.py", "from test_it import read\nraise ValueError(read())")
+
+    options = "-rA", "-l", "--continue-on-collection-errors", "--junitxml=out/junit.xml", "--dagtest-report=out"
+    output = repo.pytest(*options).stdout
+
+    assert "3 failed, 1 passed, 1 error" in output
+    assert "== 'other'" in output
+    shown = output + "".join(path.read_text() for path in (repo.root / "out").iterdir())
+    assert [line for line in shown.splitlines() if password[:5] in line or password[-5:] in line] == []
 
 
 def test_chance_letters_in_a_binary_body_are_no_field():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from dagtest.adapter.names import is_a
 from dagtest.adapter.structure import arguments, is_mapped_operator
 
 
@@ -23,6 +24,19 @@ def templates(task: Any) -> Iterator[tuple[str, str]]:
     for field in task.template_fields:
         value = [row.get(field) for row in rows if isinstance(row, dict)] if mapped else getattr(task, field, None)
         yield from ((field, text) for text in _texts(value, set()))
+
+
+def notifiers(owner: Any) -> Iterator[tuple[str, str, Any, list[str]]]:
+    """For a task or a DAG: each field and text that a notifier renders, the notifier, and the names that it adds."""
+    for event in ("execute", "success", "failure", "retry", "skipped"):
+        given: Any = getattr(owner, f"on_{event}_callback", None)
+        added = ["reason"] if is_a(owner, "DAG") else ["exception"] * (event not in ("execute", "success"))
+        for each in given if isinstance(given, list | tuple) else [given]:
+            steps = (getattr(each, name) for name in ("__call__", "_update_context", "render_template_fields"))
+            if is_a(each, "BaseNotifier") and all(step.__module__.startswith("airflow.") for step in steps):
+                for field in each.template_fields:
+                    for text in _texts(getattr(each, field, None), set()):
+                        yield f"{field} of its on_{event}_callback", text, each, [*added, *each.template_fields]
 
 
 def run_kinds(dag: Any) -> list[str]:

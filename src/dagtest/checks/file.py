@@ -12,18 +12,24 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from dagtest.adapter.checking import assets, cron_lines_that_never_come, note_dag_factory_errors
 from dagtest.adapter.lookups import Lookup
 from dagtest.adapter.names import is_a
 from dagtest.adapter.structure import arguments, shape
-from dagtest.checks import stability
+from dagtest.checks import deployment, stability
 from dagtest.checks.findings import MADE_UP, DagFacts, FileResult, Finding, Reference, line_of, source_of
 from dagtest.checks.placeholders import Placeholders
 from dagtest.checks.templates import TemplateCheck
-from dagtest.errors import DagtestError
+from dagtest.errors import DagtestError, did_you_mean
+from dagtest.fixtures.values import fixture_pools
+from dagtest.imports import closure
 from dagtest.parsing.parser import ParsedFile
 from dagtest.session.session import Session
 
 _NEVER_FROM_A_VALUE = (ImportError, NameError, SyntaxError, DagtestError)
+_MEANT_FOR_DAG_FACTORY = re.compile(
+    r"""[ \t{]["']?(tasks|task_groups)["']? *:|\b(operator|decorator)["']? *: *\S+\.\w"""
+)
 
 
 class FileCheck:
@@ -35,10 +41,15 @@ class FileCheck:
 
     def run(self, *, thorough: bool) -> FileResult:
         """Unless `thorough`, only as far as it takes to tell whether the DAGs are the same as in another parse."""
-        parsed = self._parse()
+        if not self._airflow.might_contain_dag(self._path):
+            return self._run_passed_over() if thorough else self._result
+        with note_dag_factory_errors.apply(logged := list[Any]()):
+            parsed = self._parse()
         self._result.imported = not parsed.error
         self._explain(parsed)
+        self._explain_yaml(logged, parsed)
         for dag in parsed.dags:
+            self._session.scrubber.names |= {dag.dag_id, *dag.task_dict, self._result.file}
             self._result.tags[dag.dag_id] = [*map(str, dag.tags or ())]
             try:
                 serialized = self._airflow.serialize(dag, validate=thorough)
@@ -50,9 +61,25 @@ class FileCheck:
             else:
                 if thorough:
                     self._examine_tasks(dag)
+                    self._examine_scheduling(dag)
         if thorough:
             self._read_source()
             self._note_fixtures(parsed.missing)
+        return self._result
+
+    def _run_passed_over(self) -> FileResult:
+        parsed, session, path = self._parse(), self._session, self._path.resolve()
+        if not parsed.dags and not parsed.error:
+            return self._result
+        is_helper = any(path in closure(file, session.project.import_roots) for file in session.parser.dag_files())
+        # Airflow does see a DAG that registers itself while a DAG file imports this one.
+        record = session.modules.records.get(path)
+        seen = {dag.dag_id for dag in record.dags} if record and is_helper else set()
+        self._result.passed_over = [dag.dag_id for dag in parsed.dags if dag.dag_id not in seen]
+        if parsed.error and not is_helper:
+            cause = "This file seems to make a DAG, but Airflow's safe mode passes over it. Nor does it import:\n"
+            name = "note" if self._may_be_the_guess(parsed) else "safe-mode"
+            self._add(name, None, cause + parsed.error.replace(f"{session.project.root}/", ""))
         return self._result
 
     def _add(self, name: str, line: int | None, cause: str, fix: str = "", dag_id: str | None = None) -> None:
@@ -69,7 +96,7 @@ class FileCheck:
                 # Airflow's own limit is a signal, which C code and `except BaseException` outlast.
                 limit = self._airflow.import_timeout(self._path)
                 faulthandler.dump_traceback_later(limit + 5 if limit > 0 else 3600, exit=True, file=2)
-                parsed = self._session.parser.parse(self._path)
+                parsed = self._session.parser.parse(self._path, force=True)
                 faulthandler.cancel_dump_traceback_later()
                 said = f"{type(parsed.exception).__name__} {parsed.exception}"
                 named = (each for each in parsed.missing if each.key in said)
@@ -122,7 +149,32 @@ class FileCheck:
         elif cycle := re.search(r"Cycle detected.*?(\S+)$", text, re.MULTILINE):
             self._add("cycle", line_of(self._source, cycle[1]), cycle[0])
         else:
-            self._add("import-error", line, text.replace(f"{self._session.project.root}/", ""))
+            project = self._session.project
+            is_off_path = isinstance(error, ModuleNotFoundError) and deployment.is_off_path(error.name or "", project)
+            self._add("import-error", line, text.replace(f"{project.root}/", ""), deployment.FIX * is_off_path)
+
+    def _explain_yaml(self, logged: list[Any], parsed: ParsedFile) -> None:
+        for record in logged:
+            error = record.exc_info[1] if record.exc_info else None
+            why = "".join(traceback.format_exception_only(error)).strip() if error else ""
+            files = [Path(each) for each in record.args or () if str(each).endswith((".yml", ".yaml"))]
+            # It tries every YAML file in the folder, such as dbt's.
+            if all(_MEANT_FOR_DAG_FACTORY.search(file.read_text(errors="replace")) for file in files if file.is_file()):
+                cause = f"dag-factory only logs this: {record.getMessage()}\n{why}"
+                name = "note" if any(each.key in why for each in parsed.missing) else "import-error"
+                fix = "Mend the YAML file. Airflow shows neither its DAGs nor an error." * (name != "note")
+                self._add(name, None, cause.replace(f"{self._session.project.root}/", ""), fix)
+
+    def _examine_scheduling(self, dag: Any) -> None:
+        for cron in cron_lines_that_never_come(dag):
+            cause = f"DAG {dag.dag_id!r} has the cron line {cron!r}, and no such day ever comes."
+            self._add("schedule", line_of(self._source, dag.dag_id, cron), cause, dag_id=dag.dag_id)
+        listed = fixture_pools(self._session.project)
+        for pool, task_id in {task.pool: task.task_id for task in reversed(dag.tasks) if listed}.items():
+            if pool not in (*listed, "default_pool", None) and MADE_UP not in str(pool):
+                cause = f"Task {task_id!r} of DAG {dag.dag_id!r} never gets a slot: the project has no pool {pool!r}."
+                fix = f"Add it to the project's pools, or correct the name. {did_you_mean(str(pool), listed)}"
+                self._add("pool", line_of(self._source, dag.dag_id, str(pool)), cause, fix, dag.dag_id)
 
     def _lines(self, error: BaseException) -> Iterator[int | None]:
         """The lines of this file at which `error` arose, innermost first."""
@@ -133,30 +185,35 @@ class FileCheck:
 
     def _examine_tasks(self, dag: Any) -> None:
         self._result.dags.append(facts := DagFacts(shape(dag, self._session.project), [*dag.task_group_dict]))
+        facts.assets = assets(dag)
         # With a made-up number or JSON value, tasks and params may be missing that the real one would give.
         trusted = all(value.removeprefix("http://").startswith(MADE_UP) for value in self._result.guessed.values())
         templates = TemplateCheck(dag, self._airflow)
         faults: dict[tuple[str, str, str], list[tuple[str, tuple[str, str]]]] = {}
-        for task in dag.tasks:
-            where = (dag.dag_id, task.task_id.rpartition(".")[2])
+        for task_id, task in [*dag.task_dict.items(), ("", dag)]:
+            where = (dag.dag_id, task_id.rpartition(".")[2])
             for text, cause, fix in templates.faults(task):
                 if trusted and not (self._result.guessed and re.search(f"{MADE_UP}|template file", cause)):
-                    faults.setdefault((text, cause, fix), []).append((task.task_id, where))
-            for reference in dict.fromkeys([*templates.references, *_operator_references(task)]):
+                    faults.setdefault((text, cause, fix), []).append((task_id, where))
+            for reference in dict.fromkeys([*templates.references, *(_operator_references(task) if task_id else [])]):
                 if trusted and not (self._result.guessed and MADE_UP in repr(reference)):
                     line = line_of(self._source, *where, reference.member or reference.dag_id)
-                    facts.references.append((task.task_id, reference, line))
+                    facts.references.append((task_id, reference, line))
             templates.references.clear()
-            used = (value for name, value in arguments(task).items() if name.endswith("conn_id"))
+            used = (value for name, value in (arguments(task) if task_id else {}).items() if name.endswith("conn_id"))
             templates.connections.update(filter(_is_literal, used))
         for (text, cause, fix), [(task_id, where), *more] in faults.items():
-            who = f"Task {task_id!r}{f' (and {len(more)} more)' if more else ''} of DAG {dag.dag_id!r}"
+            who = f"Task {task_id!r}{f' (and {len(more)} more)' if more else ''} of " * bool(task_id)
+            who += f"DAG {dag.dag_id!r}"
             self._add("template", line_of(self._source, *where, text), f"{who} {cause}", fix, dag.dag_id)
         self._needed |= {Lookup("variable", key) for key in templates.variables}
         self._needed |= {Lookup("connection", key) for key in templates.connections}
 
     def _read_source(self) -> None:
-        """Find sets, and what the tasks' own code will look up."""
+        """Find sets, and what the tasks' own code will import and look up."""
+        late = deployment.late_imports(self._source, self._session.project) if self._result.imported else []
+        for line, module in late:
+            self._add("import-error", line, f"A task that imports {module!r} fails in a deployment.", deployment.FIX)
         if not self._result.imported or not re.search(r"Variable|conn|set\(|(?<![{])\{[^{:]*\}", self._source):
             return
         for node in ast.walk(ast.parse(self._path.read_bytes())):

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dagtest.adapter.checking import AssetUse
 from dagtest.results import DagShape
 
 MADE_UP = "placeholder"  # The start of each value that stands in for a missing fixture.
@@ -21,6 +22,10 @@ FIXES = {
     "unstable": "Use a fixed date in place of the clock, no random values, and sorted() round a set.",
     "template": "Mend the template, or wrap text that is not Jinja in {% raw %} and {% endraw %}.",
     "reference": "Correct the name.",
+    "asset": "Define each asset once, and import it.",
+    "schedule": "Correct the cron line. For a DAG that only runs by hand, use schedule=None.",
+    "pool": "Correct the name, or add the pool to the list.",
+    "safe-mode": "Put the words `airflow` and `dag` in the file, if only in a comment, or list it in .airflowignore.",
 }
 
 
@@ -66,6 +71,7 @@ class DagFacts:
     groups: list[str]
     references: list[tuple[str, Reference, int | None]] = field(default_factory=list)
     """Each with the id of the task that holds it, and its line."""
+    assets: list[AssetUse] = field(default_factory=list)
 
 
 @dataclass
@@ -82,6 +88,8 @@ class FileResult:
     imported: bool = False
     tags: dict[str, list[str]] = field(default_factory=dict)
     serialized: dict[str, str] = field(default_factory=dict)
+    passed_over: list[str] = field(default_factory=list)
+    """The ids of the DAGs that the file would make, if safe mode let Airflow import it."""
     uses_sets: bool = False
     waived: int = 0
 

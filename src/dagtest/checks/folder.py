@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from dagtest.checks import stability
+from dagtest.checks.assets import asset_findings
 from dagtest.checks.findings import FIXES, MADE_UP, CheckResult, DagFacts, FileResult, Finding, line_of, source_of
 from dagtest.checks.processes import Progress, parse_under_seeds, thorough_seed
 from dagtest.errors import did_you_mean
@@ -37,6 +38,8 @@ def check_project(project: Project, progress: Progress = lambda done, total: Non
         named = re.search(rf"""(["']|def ){re.escape(dag_id)}["'(]""", unread)
         return bool(named) or any(re.fullmatch(pattern, dag_id) for pattern in patterns)
 
+    for file, finding in asset_findings(files, sources):
+        file.findings += [finding] * (finding not in file.findings)
     for file in files:
         for finding in _across_files(file, sources[file.file], homes, may_exist):
             (file.notes if finding.name == "note" else file.findings).append(finding)
@@ -56,13 +59,16 @@ def _compare(file: FileResult, other: FileResult, source: str) -> bool:
 def _across_files(
     file: FileResult, source: str, homes: dict[str, list[tuple[FileResult, DagFacts]]], may_exist: Callable[[str], bool]
 ) -> Iterator[Finding]:
+    if lost := [dag_id for dag_id in file.passed_over if dag_id not in homes]:
+        cause = f"This file makes DAG {lost[0]!r}, but Airflow's safe mode passes over it, so the DAG never shows up."
+        yield Finding("safe-mode", file.file, line_of(source, lost[0]), cause)
     for dag in {dag.shape.dag_id: dag for dag in file.dags}.values():
         dag_id = dag.shape.dag_id
         if others := [home.file for home, _ in homes[dag_id] if home is not file]:
             cause = f"Duplicate DAG id {dag_id!r}: another DAG in {', '.join(others[:5])} has it too."
             yield Finding("duplicate-id", file.file, line_of(source, dag_id), cause, dag_id=dag_id)
         for task_id, reference, line in dag.references:
-            says = f"Task {task_id!r} of DAG {dag_id!r} has {reference.by} naming"
+            says = f"{f'Task {task_id!r} of ' * bool(task_id)}DAG {dag_id!r} has {reference.by} naming"
             if reference.dag_id not in homes:
                 name = "note" if may_exist(reference.dag_id) else "reference"
                 cause = f"{says} DAG {reference.dag_id!r}, which is not among the DAGs that were loaded."

@@ -70,13 +70,16 @@ class TemplateCheck:
         self.variables: set[str] = set()
         self.connections: set[str] = set()
         self._dag, self._airflow, self._guess = dag, airflow, True
+        self._added: list[str] = []  # The names that the template in hand has besides a task's.
 
     def faults(self, task: Any) -> Iterator[tuple[str, str, str]]:
-        """For each template that cannot render: its faulty line, the cause, and a fix if there is a particular one."""
+        """For each template of a task, or of the DAG, that cannot render: its faulty line, the cause, and any fix."""
         self._task = task
+        own = [] if task is self._dag else templates.templates(task)
+        texts = [*((field, text, task, list[str]()) for field, text in own), *templates.notifiers(task)]
         openers = ("{{", "{%", "{#", *map(str, (self._dag.jinja_environment_kwargs or {}).values()))
-        for field, text in templates.templates(task):
-            is_file = text.endswith(tuple(task.template_ext))
+        for field, text, owner, self._added in texts:
+            is_file = text.endswith(tuple(owner.template_ext))
             if (is_file or any(opener in text for opener in openers)) and (fault := self._fault(text, is_file)):
                 lines = (line for part in (fault[0], "{") for line in text.splitlines() if part and part in line)
                 yield next(lines, text).strip(), f"cannot render {field}{fault[1]}", fault[2]
@@ -126,13 +129,16 @@ class TemplateCheck:
 
     def _context(self, kind: str) -> dict[str, Any]:
         unknown = _Unknown(self._guess)
-        params: Any = templates.params(self._dag) | templates.params(self._task)
+        is_dag = self._task is self._dag  # Its callbacks get the context of whichever task is last.
+        owners = [self._dag, *(self._dag.tasks if is_dag else [self._task])]
+        params: Any = {name: value for owner in owners for name, value in templates.params(owner).items()}
         if kind == "manual":  # Whoever triggers the run gives the values, and any names if the DAG declares none.
             params = {name: value if value and isinstance(value, dict) else unknown for name, value in params.items()}
         return _shared_context(self._airflow, kind, self._guess) | {
             "dag": _Outline("dag", self._dag, ("dag_id",)),
-            "task": unknown if is_mapped_operator(self._task) else _Outline("task", self._task),
+            "task": unknown if is_dag or is_mapped_operator(self._task) else _Outline("task", self._task),
             "params": _Params(params) if params or kind != "manual" else unknown,
+            **dict.fromkeys(self._added, unknown),
         }
 
     def _compile(self, text: str) -> Any:

@@ -7,10 +7,13 @@ import pickle
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import time_machine
 
 from dagtest.adapter.checking import WHILE_CHECKING
+from dagtest.checks import deployment
+from dagtest.checks.discovery import files_to_check
 from dagtest.checks.file import FileCheck
 from dagtest.checks.processes import thorough_seed
 from dagtest.errors import DagtestError
@@ -31,8 +34,10 @@ def main() -> None:
         results.flush()
 
     try:
+        before, shell = sys.path.copy(), os.environ.get("PYTHONPATH", "")
         session = Session(project)
-        send(paths := paths or session.parser.dag_files())
+        deployment.narrow_path(project, before, shell)
+        send(paths := paths or files_to_check(session))
     except DagtestError as error:
         return send(error)
     WHILE_CHECKING.apply()
@@ -40,9 +45,21 @@ def main() -> None:
         thorough = seed == thorough_seed(path.name)
         # Airflow gives each file a process of its own, so one file must neither help nor harm the next.
         with OwnSettings(), contextlib.nullcontext() if thorough else time_machine.travel(time.time() + LATER):
+            searched = set(sys.path)
             result = FileCheck(session, path).run(thorough=thorough)
+            added = {Path(entry).resolve() for entry in set(sys.path) - searched}
+        if added & deployment.off_path(project):
+            _forget_imports(session)
         send(result)
     return None
+
+
+def _forget_imports(session: Session) -> None:
+    """A file has put the project's root on `sys.path`. The next one must do so too, or do without."""
+    session.modules.forget_all()
+    tops = {name for name in list(sys.modules) if "." not in name and deployment.is_off_path(name, session.project)}
+    for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
+        del sys.modules[name]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""DAG coverage and the report, and what `dagtest.checks.test_dag_file` needs."""
+"""DAG coverage and the report, secrets in pytest's output, and what `dagtest.checks.test_dag_file` needs."""
 
 import json
 import os
@@ -12,18 +12,49 @@ from dagtest.errors import DagtestError
 from dagtest.report import coverage, records
 from dagtest.report.records import Recorder
 from dagtest.results import DagShape, TaskShape
-from dagtest.scrubbing.scrubber import Scrubber
 from dagtest.session.session import Session
 
 
 def register(config: pytest.Config, session: Session) -> None:
     config.pluginmanager.register(_FileTests(session))
+    config.pluginmanager.register(_Censor(session))
     option = config.option
     wanted = option.dagtest_cov or option.dagtest_cov_fail_under is not None or option.dagtest_report
     if wanted and not option.collectonly:
         config.pluginmanager.register(_Sender(session))
         if not hasattr(config, "workerinput"):
             config.pluginmanager.register(_Receiver(config, session))
+
+
+class _Censor:
+    """Takes secrets out of pytest's own reports, and so out of the terminal and of JUnit files."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_makereport(self) -> Generator[None, Any, Any]:
+        report = yield
+        if report.longrepr or report.sections:
+            scrubber = self._session.scrubber
+            scrubber.learn_environ(os.environ)  # It knows only the secrets of runs, and this may be a unit test.
+            scrubber.names |= records.names_in(self._session.runs)
+            report.longrepr, report.sections = self._scrubbed([report.longrepr, report.sections])
+        return report
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_make_collect_report(self) -> Generator[None, Any, Any]:
+        return (yield from self.pytest_runtest_makereport())
+
+    def _scrubbed(self, part: Any) -> Any:
+        """A failure is a tree of pytest's objects, which keeps its shape so that `--tb` and xdist still work."""
+        if isinstance(part, str):
+            return self._session.scrubber.shown(part)
+        if type(part) in (list, tuple):
+            return type(part)(map(self._scrubbed, part))
+        if type(part).__module__.startswith("_pytest.") and hasattr(part, "toterminal"):
+            vars(part).update({name: self._scrubbed(each) for name, each in vars(part).items() if name != "path"})
+        return part
 
 
 class _FileTests:
@@ -33,8 +64,10 @@ class _FileTests:
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "dagtest_file" in metafunc.fixturenames:
+            from dagtest.checks.discovery import files_to_check
+
             project = self._session.project
-            if not (paths := self._session.parser.dag_files()):
+            if not (paths := files_to_check(self._session)):
                 pytest.fail(f"There is no DAG file in {project.dags}.", pytrace=False)
             metafunc.parametrize("dagtest_file", paths, ids=project.relative)
 
@@ -73,8 +106,7 @@ class _Sender:
             if report.failed:
                 crash = getattr(report.longrepr, "reprcrash", None)
                 self._outcome = "failed" if report.when == "call" else "error"
-                # The session knows only the secrets of runs, and this may be a unit test.
-                self._message = Scrubber.from_environ(os.environ).text(crash.message if crash else report.longreprtext)
+                self._message = crash.message if crash else report.longreprtext
             elif hasattr(report, "wasxfail"):
                 self._outcome = "xfailed" if report.skipped else "xpassed"
             elif report.skipped:

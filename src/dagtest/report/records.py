@@ -34,6 +34,7 @@ class Recorder:
 
     def test(self, name: str, outcome: str, message: str, runs: Iterable[Run]) -> Record:
         flat = [(each, None if each is run else run.dag_id) for run in runs for each in (run, *run.triggered)]
+        self._scrubber.names |= names_in(run for run, _ in flat)
         records = [self._run(run, cause) for run, cause in flat]
         return {"name": self._text(name), "outcome": outcome, "message": self._text(message), "runs": records}
 
@@ -88,6 +89,11 @@ class Recorder:
         if isinstance(value, set | frozenset):
             return sorted((self._plain(each, holders) for each in value), key=repr)
         return self._plain(str(value))
+
+
+def names_in(runs: Iterable[Run]) -> set[str]:
+    shapes = [each.shape for run in runs for each in (run, *run.triggered)]
+    return {name for shape in shapes for name in (shape.dag_id, shape.file or "", *shape.tasks)}
 
 
 def document(shapes: Iterable[DagShape], tests: Sequence[Record]) -> Record:

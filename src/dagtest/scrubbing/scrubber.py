@@ -4,7 +4,7 @@ import contextlib
 import gzip
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote, unquote_plus, urlsplit
 
@@ -28,6 +28,16 @@ _LOOSE_NAME = re.compile(rf"{_NAME}(?P<sign>=|: ?| = )")
 _LOOSE_VALUE = re.compile(r"""(?P<value>[^\s&;,"'<>(){}\[\]\\]{1,4096}+)(?![(\[])""")
 _CREDENTIALS = re.compile(r"(?i)\b(?P<name>bearer|basic) (?![a-z_]+=\")(?P<value>[\w.~+/=-]{4,})")
 _USERINFO = re.compile(r"""://(?:(?P<name>[^\s/:@"']*+):)?(?P<value>[^\s/?#"'<>]+)@""")
+# Data as Python prints it, and XML: where something opens under a name, and the pieces that follow.
+_OPENING = re.compile(
+    r"""["'](?P<name>[\w.-]{1,80})["']: ?[\[{(]|<(?P<tag>[\w:.-]{1,80})(?: [^<>]{0,200})?>\s*(?=<\w)"""
+)
+_PIECE = re.compile(
+    rf"{_QUOTED}(?P<colon>:)?|(?P<opens>[\[{{(])|(?P<closes>[\]}})]|</[^<>]{{1,80}}>)"
+    r"|<(?P<tag>[\w:.-]{1,80})(?: [^<>]{0,200})?(?<!/)>(?P<content>[^<>]*)"
+)
+_HOOK_URL = re.compile(r"(?i)https?://\S*hook\S*")
+_NAMED_IN_A_MESSAGE = re.compile(r"\b(?:[Tt]ask|DAG) '([\w.-]+)'")
 _JSON_TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*+:)?|[\[\]{}]|-?\d[\d.eE+-]*+')
 
 
@@ -35,6 +45,9 @@ class Scrubber:
     def __init__(self) -> None:
         self.logins: set[str] = set()
         self.weak: set[str] = set()  # Secrets that are too short or too plain to be looked for in any text.
+        self.names: set[str] = (
+            set()
+        )  # Of DAGs, tasks, files and hosts. They stay readable if a password is a word in one.
         self._known: set[str] = set()
         # Every spelling of a secret holds its longest run of letters and digits. The run's end is the key.
         self._by_anchor: dict[str, dict[str, str]] = {}
@@ -48,7 +61,7 @@ class Scrubber:
     def learn_environ(self, env: Mapping[str, str]) -> None:
         for name in env:
             if name.startswith("AIRFLOW_CONN_"):
-                self.learn_connection(env[name])
+                self.learn_connection(env[name], name.removeprefix("AIRFLOW_CONN_"))
             elif name.startswith("AIRFLOW_VAR_"):
                 self.learn_setting(name.removeprefix("AIRFLOW_VAR_"), env[name])
 
@@ -63,8 +76,10 @@ class Scrubber:
             self._by_anchor.setdefault(anchor[-5:] if anchor[4:] else "", {})[form] = anchor
         if credentials := _CREDENTIALS.fullmatch(secret) or re.fullmatch(r"(?i)token (?P<value>\S+)", secret):
             self.learn(credentials["value"])
+        for line in re.findall(r"(?m)^\S{32,}$", secret):  # pytest shows a key's lines one by one.
+            self.learn(line)
 
-    def learn_connection(self, value: str) -> None:
+    def learn_connection(self, value: str, conn_id: str = "") -> None:
         fields = connection_fields(value)
         login, password = str(fields.get("login") or ""), str(fields.get("password") or "")
         self.logins.add(login)
@@ -73,7 +88,13 @@ class Scrubber:
             self.learn(f"{login}:{password}")
         elif len(login) >= 20 and login.isidentifier():  # Some services take the API key as the login.
             self.learn(login)
-        self.learn_setting("", [fields.get("host"), fields.get("extra")])
+        host = str(fields.get("host") or "")
+        self.names.add(re.sub(r"^(?:\w+://)?(?:[^/@]*@)?|[:/].*", "", host))
+        for part in secrets.webhook_parts(
+            f"{conn_id} {fields.get('conn_type')}", f"{host}/{fields.get('schema') or ''}"
+        ):
+            self.learn(part)
+        self.learn_setting("", [host, fields.get("extra")])
 
     def learn_setting(self, name: str, value: object) -> None:
         if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
@@ -81,18 +102,20 @@ class Scrubber:
                 value = json.loads(value)
         if isinstance(value, dict):
             for key, item in value.items():
-                self.learn_setting(name if key == "value" else key, item)
+                self.learn_setting(secrets.name_inside(name, key, is_setting=True), item)
         elif isinstance(value, list):
             for item in value:
                 self.learn_setting(name, item)
-        elif isinstance(value, str | int) and is_secret_setting(name):
+        elif isinstance(value, str | int) and (is_secret_setting(name) or is_secret_field(name, str(value))):
             # Of a secret URL, such as a webhook's, the host stays readable.
             self.learn(re.sub(r"^https?://[^/@]+/", "", str(value)))
             self.text(str(value), learn=True)
-            if is_secret_field(name, "") and str(value) not in self._known:
+            if is_secret_field(name, "") and (str(value) not in self._known or secrets.is_wordlike(str(value))):
                 self.weak.add(str(value))
         elif isinstance(value, str):
             self.text(value, learn=True)
+        for part in secrets.webhook_parts("", value) if isinstance(value, str) and _HOOK_URL.fullmatch(value) else []:
+            self.learn(part)
 
     def text(self, text: str, *, learn: bool = False) -> str:
         """`text` without its secrets. With `learn`, what is found by name is from then on known by value too."""
@@ -112,12 +135,25 @@ class Scrubber:
             spans += [hide(m) for field in _LOOSE_NAME.finditer(text) if (m := _secret_in_prose(field))]
             spans += [hide(m) for m in _CREDENTIALS.finditer(text) if _is_credentials(*m.group("name", "value"))]
             spans += [hide(m) for m in _USERINFO.finditer(text) if m["name"] is not None or looks_random(m["value"])]
+            for start, end in _nested_spans(text):
+                spans.append((start, end))
+                self.learn(text[start:end] * learn)
         return _redact(text, spans + self._known_spans(text))
+
+    def shown(self, text: str) -> str:
+        """For what pytest shows, where names prove nothing: without known secrets, whole or cut short."""
+        spans = [match.span() for match in secrets.SHAPES.finditer(text)] + self._known_spans(text)
+        marked = re.sub(r"(?m)^(E? *)  [-+] ", r"\1 ...", text)  # A diff leaves out the start that both sides have.
+        for secret in self._known if "..." in marked else ():
+            for form in {secret, repr(secret)[1:-1]}:
+                ends = [(len(text) - end, len(text) - start) for start, end in _cut_starts(marked[::-1], form[::-1])]
+                spans += self._outside_names(text, secret, [*_cut_starts(marked, form), *ends])
+        return _redact(text, spans)
 
     def data(self, data: Any, name: str = "") -> Any:
         """A copy of nested, JSON-like `data` without its secrets."""
         if isinstance(data, Mapping):
-            return {self.data(key): self.data(item, str(key)) for key, item in data.items()}
+            return {self.data(key): self.data(item, secrets.name_inside(name, str(key))) for key, item in data.items()}
         if isinstance(data, list | tuple):
             items = [self.data(item, name) for item in data]
             return items if isinstance(data, list) else tuple(items)
@@ -172,7 +208,8 @@ class Scrubber:
             else:
                 value = json.loads(token, strict=False) if "\\" in token else token[1:-1]
                 if match["colon"]:
-                    names[-1] = label or names[-2] if value.lower() == "value" and names[1:] else value
+                    outer = label if secrets.is_telling(label) and value.lower() == "value" else "".join(names[-2:-1])
+                    names[-1] = secrets.name_inside(outer, value)
                 elif names[-1].lower() in ("name", "key"):
                     label = value
                 elif value and is_secret_field(names[-1], value):
@@ -199,12 +236,59 @@ class Scrubber:
                     continue
                 whole_word = form in self._known and len(form) < (12 if form.isalpha() or form.isdigit() else 8)
                 if not whole_word and text.count(anchor) == text.count(form):  # Spares compiling a pattern.
-                    at = -1
-                    while (at := text.find(form, at + 1)) >= 0:
-                        spans.append((at, at + len(form)))
+                    found = [(at, at + len(form)) for at in _places(text, form)]
                 else:
-                    spans += [match.span() for match in secrets.spellings(form, whole_word).finditer(text)]
+                    found = [match.span() for match in secrets.spellings(form, whole_word).finditer(text)]
+                spans += self._outside_names(text, form, found)
         return spans
+
+    def _outside_names(self, text: str, secret: str, spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Blanking a word in a name that everyone can read garbles the text, and gives the password away."""
+        if not spans or not secrets.is_wordlike(secret):
+            return spans
+        names = {name for name in (*self.names, *_NAMED_IN_A_MESSAGE.findall(text)) if secret in name}
+        public = [(at, at + len(name)) for name in names for at in _places(text, name)]
+        if secret.isalpha():  # As in load_warehouse, warehouse-db and warehouse.py.
+            public += [m.span() for m in re.finditer(rf"(?<=[A-Za-z][_.-]){secret}|{secret}(?=[_.-][A-Za-z])", text)]
+        kept = {at for start, end in public for at in range(start, end)}
+        return [(start, end) for start, end in spans if not kept.issuperset(range(start, end))]
+
+
+def _places(text: str, part: str) -> Iterator[int]:
+    at = -1
+    while (at := text.find(part, at + 1)) >= 0:
+        yield at
+
+
+def _cut_starts(text: str, secret: str) -> Iterator[tuple[int, int]]:
+    """Where `text` has the start of `secret`, and then three dots."""
+    for start in _places(text, secret[:4]):
+        if (end := text.find("...", start + 4, start + len(secret) + 3)) > 0 and secret.startswith(text[start:end]):
+            yield start, end
+
+
+def _nested_spans(text: str) -> Iterator[tuple[int, int]]:
+    """The secrets that stand deeper under a telling name."""
+    done = 0
+    for opening in _OPENING.finditer(text):
+        names = [opening["name"] or opening["tag"]] * 2  # For each open bracket, its own name and its last key's.
+        for piece in (
+            _PIECE.finditer(text, opening.end()) if opening.end() > done and secrets.is_telling(names[0]) else ()
+        ):
+            done, value = piece.end(), "content" if piece["tag"] else "value"
+            if piece["colon"]:
+                names[-1] = secrets.name_inside(names[-2], piece["value"])
+            elif piece["opens"] or piece["tag"]:
+                names += [secrets.name_inside(names[-1], piece["tag"] or "value")] * 2
+            elif piece["closes"] and not (names := names[:-2]):
+                break
+            if (
+                piece[value]
+                and piece[value].strip()
+                and not piece["colon"]
+                and is_secret_field(names[-1], piece[value])
+            ):
+                yield piece.span(value)
 
 
 def connection_fields(value: str) -> dict[str, Any]:
@@ -216,7 +300,8 @@ def connection_fields(value: str) -> dict[str, Any]:
         host = unquote(url.hostname or "")
         login, password = unquote(url.username or ""), unquote(url.password or "")
         port = url.netloc.rpartition("@")[2].rpartition("]")[2].partition(":")[2]
-        return {"host": host, "port": port, "login": login, "password": password, "extra": dict(parse_qsl(url.query))}
+        fields = {"host": host, "port": port, "schema": unquote(url.path[1:]), "login": login, "password": password}
+        return fields | {"conn_type": value.partition(":")[0], "extra": dict(parse_qsl(url.query))}
     except ValueError:
         return {"password": value}  # Airflow cannot read it either, and may quote it in saying so.
 
@@ -232,7 +317,8 @@ def _is_json(text: str) -> bool:
 
 
 def _is_secret_in_query(name: str, value: str) -> bool:
-    return is_secret_field(name) or name.lower() in ("key", "sig") or (name.lower() == "code" and looks_random(value))
+    is_named = is_secret_field(name) or is_secret_field(name, value) or name.lower() in ("key", "sig")
+    return is_named or (name.lower() == "code" and looks_random(value))
 
 
 def _is_credentials(scheme: str, value: str) -> bool:

@@ -6,6 +6,7 @@ import re
 from html.entities import codepoint2name
 
 REDACTED = "REDACTED"
+_SOME_SECRET = "secrets"  # The name that a value inherits from a telling one further out.
 
 # Names are compared in lower case and without separators, so X-Api-Key, api_key and apiKey are one.
 _WORDS = "password|passwd|passphrase|secret|token|credentials?|authorization|cookie|jwt|apikey|privatekey"
@@ -23,11 +24,22 @@ _CURSOR = re.compile(
     r"(?:page|paging|pagination|next|prev|previous|continuation|continue|cursor|sync|delta|skip|scroll|resume"
     r"|forward|backward|start|starting|idempotency|request)token$"
 )
-_SECRET_SETTING = re.compile(rf"{_WORDS}|webhook|serviceaccount|keyfiledict|(?:key|dsn)$|^(?:gh|github|gitlab)?pat$")
-_ORDINARY_SETTING = re.compile(
-    r"(?:(?<!webhook)ur[il]|endpoint|type|name|id|path|file|prefix|header|method|backend|arn|ttl|expiry|seconds|tokeni[sz]er"
-    r"|(?:s3|gcs|object|bucket|file|partition|sort|primary|foreign|unique|project|cache|xcom|public|host)key)$"
+_SECRET_SETTING = re.compile(
+    rf"{_WORDS}|webhook|serviceaccount|keyfiledict|(?:key|.keys|dsns?|creds)$|^(?:gh|github|gitlab)?pat$"
 )
+_ORDINARY_SETTING = re.compile(
+    r"(?:(?<!webhook)(?:ur[il]|endpoint|path)|type|name|id|file|prefix|header|method|backend|arn|ttl|expiry|seconds|tokeni[sz]er"
+    r"|(?:s3|gcs|object|bucket|file|partition|sort|primary|foreign|unique|project|cache|xcom|public|host|join|merge)keys?)$"
+)
+# Words that tell about a secret, or about the account that it opens.
+_DESCRIPTIVE = re.compile(
+    r"(?:type|kind|name|label|title|description|id|uuid|arn|ur[il]|href|endpoint|domain|host|hostname|server|port|path"
+    r"|file|user|username|login|email|owner|account|project|tenant|region|location|bucket|database|db|dbname|schema"
+    r"|table|warehouse|role|scope|permission|audience|issuer|provider|method|mode|algorithm|format|version|env"
+    r"|environment|channel|statu|state|symbol|address|currency|amount|count|text|at|on|date|time|created|updated"
+    r"|expire|expiry|expiration|in|ttl|second|timeout)s?"
+)
+_DATE_OR_ADDRESS = re.compile(r"\d{4}-\d\d-\d\d(?:[T_].*)?$|\w+://|/\w+/|[\w.+-]+@[\w-]+\.\w|[\d.,:eE+-]+$")
 _COMMON_WORDS = {"password", "postgres", "username", "database", "localhost", "redacted", "default", "airflow"}
 
 SHAPES = re.compile(
@@ -43,13 +55,42 @@ def _bare(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _marks(name: str) -> tuple[bool, bool]:
-    return bool(_SECRET.search(_bare(name)) and not _CURSOR.search(_bare(name))), bool(_DOUBTFUL.search(_bare(name)))
+def _marks(name: str) -> tuple[bool, bool, bool]:
+    """Whether the name is certain, is doubtful, or is only a hint: a plural, or a word such as `refresh`."""
+    bare = _bare(name)
+    certain, plural = (
+        bool(_SECRET.search(each) and not _CURSOR.search(each)) for each in (bare, bare.removesuffix("s"))
+    )
+    outer, _, inner = re.sub("(?i)%5B", "[", name).rpartition("[")  # As forms nest: api_keys[prod].
+    is_nested = bool(outer) and name_inside(outer, re.sub(r"(?i)%5D|\]", "", inner)) == _SOME_SECRET
+    return certain, bool(_DOUBTFUL.search(bare)), plural or is_nested or bare in ("refresh", "access", "creds")
+
+
+@functools.lru_cache(maxsize=4096)
+def name_inside(outer: str, key: str, is_setting: bool = False) -> str:
+    """The name to judge a value by, which stands under `key` inside something called `outer`."""
+    if key.lower() == "value":
+        return outer
+    if not (is_telling(outer) or (is_setting and is_secret_setting(outer))) or _marks(key)[0]:
+        return key
+    last_word = "".join(re.findall("[A-Z]?[a-z]+|[A-Z]+", key)[-1:]).lower()
+    is_hook_url = "webhook" in _bare(outer) and last_word in ("url", "uri", "endpoint", "path")
+    if (_DESCRIPTIVE.fullmatch(last_word) and not is_hook_url) or _CURSOR.search(_bare(key)):
+        return key
+    return outer if "webhook" in _bare(outer) else _SOME_SECRET
+
+
+def is_telling(name: str) -> bool:
+    """Whether what stands under this name, at any depth, may be a secret."""
+    return any(_marks(name))
 
 
 def is_secret_field(name: str, value: str | None = None) -> bool:
     """Whether a field holds a secret. A paging token is none. Give the `value` where ordinary data is the rule."""
-    certain, doubtful = _marks(name)
+    certain, doubtful, hint = _marks(name)
+    if hint and value and not certain:
+        is_phrase = re.search(r"\s", value) or (name == "access" and re.fullmatch(r"(?:[a-z_-]+|[A-Z_-]+)", value))
+        return looks_random(value, shortest=7) and not (is_phrase or _DATE_OR_ADDRESS.match(value))
     return certain or (doubtful and (value is None or bool(re.fullmatch(r"(?![\da-f-]{36}$)\S{16,}", value))))
 
 
@@ -73,6 +114,21 @@ def is_distinctive(secret: str) -> bool:
     if secret.isalpha() or secret.isdigit():
         return len(secret) >= 8 and secret.lower() not in _COMMON_WORDS
     return len(secret) >= 6
+
+
+def is_wordlike(secret: str) -> bool:
+    """Whether it reads like a name that people give: warehouse, shop_etl, Sales2024."""
+    return bool(re.fullmatch(r"[A-Z]?[a-z]{2,15}(?:[_.-][a-z]{1,15}){0,3}[_-]?\d{0,4}", secret))
+
+
+def webhook_parts(name: str, url: str) -> list[str]:
+    """What is secret in a URL that is its own password: its path, and each random step of that."""
+    path = re.sub(r"^(?:\w+://)?[^/]*/?|[?#].*", "", url).strip("/")
+    if re.search(r"(?i)hook|slack|teams|discord|telegram|alert|notif|ping\b", f"{name} {url}"):
+        steps = [step for step in path.split("/") if looks_random(step) and not _DATE_OR_ADDRESS.match(step)]
+        steps = [step for step in steps if len(step) >= 16 or not is_wordlike(step)]
+        return [path, *steps] if steps else []
+    return []
 
 
 def is_basic_auth(value: str) -> bool:

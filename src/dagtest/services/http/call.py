@@ -1,5 +1,8 @@
 """One HTTP request of DAG code: whether it is replayed, let out or refused."""
 
+import inspect
+from collections.abc import Iterator
+from typing import Any
 from urllib.parse import urlsplit
 
 from dagtest.errors import DagtestError
@@ -8,6 +11,8 @@ from dagtest.results import Request
 from dagtest.sandbox.guard import Guard, sending_http
 from dagtest.services.http.playback import Playback
 from dagtest.services.http.tidy import clean_request
+
+_MOST_OVERHEARD = 256 * 1024  # Tokens come in short replies, and scrubbing a download would be slow.
 
 
 class Call:
@@ -45,7 +50,44 @@ class Call:
             who, what = self._caller.name, f"{self._clean.method} {self._clean.url}"
             raise DagtestError(self._guard.report(who, what, lambda: self._playback.explain_miss(who, self._clean)))
         sending_http.set(True)
+        if not self._playback.live:
+            self._guard.scrubber.headers(request.headers, learn=True)
         return None
+
+    def overhear(self, response: Any) -> Any:
+        """Learn the tokens in a real reply that is not recorded. It may be endless, so only the client reads it."""
+        scrubber, room = self._guard.scrubber, _MOST_OVERHEARD
+
+        def hear(data: Any) -> Any:
+            nonlocal room
+            if isinstance(data, bytes) and (room := room - len(data)) >= 0:
+                scrubber.body(data, [], learn=True)
+            return data
+
+        async def awaited(reading: Any) -> Any:
+            return hear(await reading)
+
+        def streamed(pieces: Iterator[bytes]) -> Iterator[bytes]:
+            start = b""
+            for piece in pieces:
+                start += piece if len(start) <= _MOST_OVERHEARD else b""
+                yield piece
+            hear(start)
+
+        def tapped(read: Any) -> Any:
+            def call(*args: Any, **options: Any) -> Any:
+                got = read(*args, **options)
+                return (awaited if inspect.isawaitable(got) else streamed if inspect.isgenerator(got) else hear)(got)
+
+            return call
+
+        if not self.is_recorded:
+            scrubber.headers([*response.headers.items()], learn=True)
+            hear(getattr(response, "_body", None))  # urllib3 may have read it already.
+            for name in ("read", "aread", "stream"):
+                if callable(read := getattr(response, name, None)):
+                    setattr(response, name, tapped(read))
+        return response
 
     def record(self, request: Sent, reply: Reply) -> None:
         self._listed.status = None if reply.error else reply.status

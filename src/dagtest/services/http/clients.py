@@ -1,6 +1,7 @@
 """Catches each HTTP client where it sends. Outside DAG code the clients work as usual."""
 
 import importlib
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -51,18 +52,27 @@ def _connection_maker(http: HttpService, _: Any) -> Any:
 _CLIENTS.append(Patch("http.client:HTTPConnection.__new__", "Replays urllib and httplib2.", _connection_maker))
 
 
-@mends("urllib3.connectionpool:HTTPConnectionPool._make_request", _CLIENTS)
 def _request(http: HttpService, send: Any, pool: Any, connection: Any, *args: Any, **options: Any) -> Any:
-    """Replays urllib3, requests and boto3."""
-    if http.open_call() and hasattr(connection, "_tunnel_host") and not hasattr(connection, "real_connection"):
+    """Replays urllib3, requests and boto3, and niquests with its fork of urllib3."""
+    if (call := http.open_call()) and "multiplexed" in options:  # Only urllib3-future has that.
+        exchange = importlib.import_module("dagtest.services.http.future_pools").PoolExchange
+        exchange = exchange(call, sys.modules[send.__module__.partition(".")[0]], pool, connection, *args, **options)
+        return (exchange.run_async if inspect.iscoroutinefunction(send) else exchange.run)(send)
+    if call and hasattr(connection, "_tunnel_host") and not hasattr(connection, "real_connection"):
         connection = _vcr().Connection(connection, http.open_call, sys.modules["urllib3"])
     return send(pool, connection, *args, **options)
 
 
-@mends("urllib3.connectionpool:HTTPSConnectionPool._prepare_proxy", _CLIENTS)
 def _prepare_proxy(http: HttpService, prepare: Callable[..., Any], pool: Any, connection: Any) -> Any:
     """It would connect to the proxy before the request is known."""
     return prepare(pool, _vcr().Connection(connection, http.open_call) if http.open_call() else connection)
+
+
+# urllib3-future takes the place of urllib3, or stands beside it under its own name.
+for _package in ("urllib3", "urllib3_future"):
+    mends(f"{_package}.connectionpool:HTTPConnectionPool._make_request", _CLIENTS)(_request)
+    mends(f"{_package}._async.connectionpool:AsyncHTTPConnectionPool._make_request", _CLIENTS)(_request)
+    mends(f"{_package}.connectionpool:HTTPSConnectionPool._prepare_proxy", _CLIENTS)(_prepare_proxy)
 
 
 def _catch_httpx(library: str, method: str, stub: str) -> None:

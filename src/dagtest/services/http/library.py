@@ -59,6 +59,7 @@ class RecordingLibrary:
     def open(self, dag_id: str, name: str | None, scrubber: Scrubber, may_record: bool = False) -> Playback:
         path = self._path(dag_id, name)
         shown = self._shown(path)
+        scrubber.names.add(dag_id)
         if self.will_record(dag_id, name, may_record=may_record):
             if path not in self._new:
                 self.announce(f"Recording {shown} from real requests.")
@@ -114,7 +115,7 @@ class RecordingLibrary:
         for key in sorted(shell_env):
             name = key.split("_", 2)[-1].lower()
             if key.startswith("AIRFLOW_CONN_"):
-                what, here, there = f"Connection {name!r}", _address(shell_env[key]), _address(fixture_env.get(key))
+                what, here, there = f"Connection {name!r}", _address(key, shell_env), _address(key, fixture_env)
             elif key.startswith("AIRFLOW_VAR_"):
                 what, here, there = f"Variable {name!r}", _variable(key, shell_env), _variable(key, fixture_env)
             else:
@@ -175,13 +176,13 @@ def _responses_is_active() -> bool:
     return adapters is not None and getattr(adapters.HTTPAdapter.send, "__module__", None) == "responses"
 
 
-def _address(connection: str | None) -> str:
-    if connection is None:
+def _address(key: str, env: Mapping[str, str]) -> str:
+    if (connection := env.get(key)) is None:
         return "missing"
     fields = connection_fields(connection)
     host = str(fields.get("host") or "").rpartition("://")[2].rstrip("/")
     address = f"{host}:{fields.get('port') or ''}".removesuffix(":").removesuffix(":443").removesuffix(":80")
-    return f"at {Scrubber.from_environ({'AIRFLOW_CONN_': connection}).text(address) or 'no host'}"
+    return f"at {Scrubber.from_environ({key: connection}).text(address) or 'no host'}"
 
 
 def _variable(key: str, env: Mapping[str, str]) -> str:

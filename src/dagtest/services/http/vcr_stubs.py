@@ -92,7 +92,7 @@ class Connection(VCRConnection):
         self._deferred_connect: object = ((), {})
 
     def request(self, method: str, url: str, body: Any = None, headers: Any = None, **options: Any) -> None:
-        super().request(method, url, None if body is None else _bytes(body), headers, **options)
+        super().request(method, url, None if body is None else body_bytes(body), headers, **options)
 
     request_chunked = request
 
@@ -113,6 +113,7 @@ class Connection(VCRConnection):
             return self._genuine(response.recorded_response, options)
         if call:
             call.note_status(response.status)
+            call.overhear(response)
         return response
 
     def _genuine(self, played: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -141,12 +142,17 @@ def _httpx_cassette(call: Call, httpx: ModuleType) -> Iterator[_Cassette]:
 
 def send_httpx(call: Call, httpx: ModuleType, send: Callable[..., Any], request: Any) -> Any:
     with _httpx_cassette(call, httpx) as cassette:
-        return httpx_stubs.vcr_handle_request(lambda: cassette, lambda _, sent: send(sent), httpx)(None, request)
+        return httpx_stubs.vcr_handle_request(lambda: cassette, lambda _, sent: call.overhear(send(sent)), httpx)(
+            None, request
+        )
 
 
 async def send_httpx_async(call: Call, httpx: ModuleType, send: Callable[..., Any], request: Any) -> Any:
+    async def send_really(_: Any, sent: Any) -> Any:
+        return call.overhear(await send(sent))
+
     with _httpx_cassette(call, httpx) as cassette:
-        handle = httpx_stubs.vcr_handle_async_request(lambda: cassette, lambda _, sent: send(sent), httpx)
+        handle = httpx_stubs.vcr_handle_async_request(lambda: cassette, send_really, httpx)
         return await handle(None, request)
 
 
@@ -164,7 +170,8 @@ async def send_aiohttp(open_call: Callable[[], Any], session: Any, send: Any, *a
             options["data"] = aiohttp.JsonPayload(options.pop("json"), dumps=session.json_serialize)
         with (cassette := new_cassette()).noting(resets=aiohttp.ClientConnectionError):
             stub = aiohttp_stubs.vcr_request(lambda: cassette, lambda _, *a, **k: send(*a, **k))
-            return await stub(session, args[0], session._build_url(args[1]), **options)
+            response = await stub(session, args[0], session._build_url(args[1]), **options)
+            return cassette.call.overhear(response) if cassette.call and cassette._real else response
 
     # As the last middleware, so that redirects, forms, cookies and auth are aiohttp's own work, not vcrpy's copy of it.
     async def middleware(sent: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
@@ -173,7 +180,7 @@ async def send_aiohttp(open_call: Callable[[], Any], session: Any, send: Any, *a
         with (cassette := new_cassette()).noting(resets=aiohttp.ClientConnectionError):
             if (played := cassette._try_play_response(request)) is None:
                 await aiohttp_stubs.record_response(cassette, request, response := await handler(sent))
-                return response
+                return cassette.call.overhear(response) if cassette.call else response
         response = aiohttp_stubs.build_response(request, played, [])
         response._raw_cookie_headers = tuple(response.headers.getall("Set-Cookie", ()))
         response.json = functools.partial(aiohttp.ClientResponse.json, response)  # vcrpy's skips the type check.
@@ -184,8 +191,8 @@ async def send_aiohttp(open_call: Callable[[], Any], session: Any, send: Any, *a
 
 
 def _sent(request: Any) -> Sent:
-    headers = [(_text(name), _text(value)) for name, value in request.headers.items()]
-    return Sent(request.method.upper(), request.uri, headers, _bytes(request._body))
+    headers = [(header_text(name), header_text(value)) for name, value in request.headers.items()]
+    return Sent(request.method.upper(), request.uri, headers, body_bytes(request._body))
 
 
 def _pairs(headers: dict[str, list[str]]) -> Headers:
@@ -195,14 +202,14 @@ def _pairs(headers: dict[str, list[str]]) -> Headers:
     return [(name, one_line(value)) for name, values in headers.items() for value in values]
 
 
-def _text(value: object) -> str:
+def header_text(value: object) -> str:
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
-def _bytes(body: Any) -> bytes:
+def body_bytes(body: Any) -> bytes:
     """A request body in any of the forms that clients take: text, a buffer, a file, or an iterable of pieces."""
     if hasattr(body, "read"):
-        return _bytes(body.read())
+        return body_bytes(body.read())
     if isinstance(body, str):
         return body.encode()
     if isinstance(body, bytes | bytearray | memoryview):
@@ -210,5 +217,5 @@ def _bytes(body: Any) -> bytes:
     if isinstance(body, Mapping):
         return urlencode(body, doseq=True).encode()
     if isinstance(body, Iterable):
-        return b"".join(map(_bytes, body))
-    return _bytes(getattr(body, "_value", b""))  # One of aiohttp's payloads.
+        return b"".join(map(body_bytes, body))
+    return body_bytes(getattr(body, "_value", b""))  # One of aiohttp's payloads.
