@@ -162,6 +162,11 @@ if since(3):
         "asset_named": (dag('bash("", inlets=[Asset(name="p", uri="x://c/d")])'), "asset", 2, "only one"),
         "asset_unnamed": (waiting_for("x://c/d"), "asset", 1, "dags/asset_named.py has 'p'"),
         "asset_reference": (dag("pass", 'schedule=Asset.ref(name="shop_ordrs")'), "asset", 1, "'shop_orders'"),
+        "asset_after_a_decorated_one": (
+            "from airflow.sdk import asset\n@asset(schedule=None)\ndef prices(): pass\n"
+            "@asset(schedule=Asset('price'))\ndef margins(prices): pass",
+            *("asset", 4, "Did you mean 'prices'"),
+        ),
         "one_of_many_crons": (
             "from airflow.timetables.trigger import MultipleCronTriggerTimetable as Many\n"
             + dag("pass", 'schedule=Many("0 0 * * *", "0 0 31 2 *", timezone="UTC")'),
@@ -202,6 +207,9 @@ SOUND = {
     "assets_from_elsewhere": waiting_for(
         "shop_orders", "shop_returns", "x://lake/sales_us/v1/load", "x://lake/sales_eu/v2/load", "shop_orders_raw"
     ),
+    "asset_with_an_alias": "from airflow.providers.common.compat.sdk import AssetAlias\n"
+    + dag('bash("", outlets=[AssetAlias("any")])  # It may send "shop_orderz".', 'schedule=[AssetAlias("all")]'),
+    "asset_by_an_alias": waiting_for("shop_orderz"),
     "leap_day": dag("pass", 'schedule="0 0 29 2 *"'),
     "notifiers": NOTIFIER
     + dag(
@@ -259,7 +267,7 @@ PASSED_OVER = {
 }
 LEAVES_A_MARK = "open(__file__ + '.ran', 'w')\n"
 NEVER_RUN = {
-    "tool": "import json\nfrom house import LIMIT\n" + LEAVES_A_MARK,
+    "tool": "import mimetypes as m\nfrom house import LIMIT\nm.build = list\nm.build()\n" + LEAVES_A_MARK,
     "main_guard": "from house import nightly\nif __name__ == '__main__': nightly('a')\n" + LEAVES_A_MARK,
     "clears": "from adopted import pipeline\npipeline.clear()\n" + LEAVES_A_MARK,
 }

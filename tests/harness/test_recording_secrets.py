@@ -156,6 +156,8 @@ def test_ordinary_data_is_left_alone(text):
             "AIRFLOW_CONN_A": "http://ann:test@api",
             "AIRFLOW_CONN_B": "postgres://airflow:airflow@db/1?sslmode=require",
             "AIRFLOW_CONN_C": '{"password": "1", "extra": {"token_url": "https://api/search"}}',
+            "AIRFLOW_VAR_REPORT_KEYS": '["customer_key", "2024/report-1.csv"]',
+            "AIRFLOW_VAR_DB_CREDENTIALS": '{"flow": "authentication", "region": "europe-west1"}',
             "AIRFLOW_VAR_S3_KEY": "2024/report-1.csv",
             "AIRFLOW_VAR_SETTINGS": '{"table": "orders-2024", "password": "password"}',
         }
@@ -238,6 +240,11 @@ def test_xml_and_forms_nest_too(text):
 def test_a_webhook_is_secret_wherever_it_is_kept(name, value):
     scrubber = Scrubber.from_environ({f"AIRFLOW_{name}": value, "AIRFLOW_CONN_WEBHOOK": "https://a/api/v2beta1"})
     assert scrubber.text(f"https://h/in/{SECRET} https://a/api/v2beta1") == "https://h/REDACTED https://a/api/v2beta1"
+
+
+def test_a_variable_of_keys_is_secret_where_they_look_so():
+    scrubber = Scrubber.from_environ({"AIRFLOW_VAR_STRIPE_KEYS": json.dumps({"eu": [SECRET], "by": "shop_name"})})
+    assert scrubber.text(f"{SECRET} shop_name") == "REDACTED shop_name"
 
 
 @pytest.mark.parametrize("password", ["warehouse", "shop_etl", "sales2024"])

@@ -35,17 +35,21 @@ def _calls_a_maker(path: Path, roots: list[Path], known: dict[Path, set[str]]) -
 def _makers(statements: list[ast.stmt], exported: set[str], roots: list[Path]) -> set[str]:
     """The names in one file that lead to a DAG. `exported` has those of the files that it imports."""
     makers, nodes = set[str](), [node for statement in statements for node in ast.walk(statement)]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     for node in nodes:
-        if isinstance(node, ast.Attribute) and node.attr in exported | {"DAG"}:
-            makers.add(node.attr)
         for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else []:
             module = getattr(node, "module", None) or alias.name
             offered = _AIRFLOWS_MAKERS if module.partition(".")[0] == "airflow" else exported
+            bound = alias.asname or alias.name.partition(".")[0]
+            if module.partition(".")[0] in sys.stdlib_module_names and not getattr(node, "level", 0):
+                continue
+            makers |= {each.attr for each in attributes if each.attr in offered and bound in _names(each.value)}
             if alias.name == "*":
                 makers |= offered
             elif alias.name in offered or _is_dag_library(module, tuple(roots)):
-                makers.add(alias.asname or alias.name.partition(".")[0])
-    defined = [({node.name}, _names(node)) for node in nodes if isinstance(node, _DEFINITIONS)]
+                makers.add(bound)
+    methods = {each for node in nodes if isinstance(node, ast.ClassDef) for each in node.body}
+    defined = [({node.name}, _names(node)) for node in {*nodes} - methods if isinstance(node, _DEFINITIONS)]
     for node in statements:
         # An alias, a partial or a factory object leads on. What a function gives is a DAG that is made already.
         if isinstance(node, ast.Assign):

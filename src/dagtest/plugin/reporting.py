@@ -78,7 +78,7 @@ class _FileTests:
 
         project = self._session.project
         self._found = self._found or {project.root / file.file: file.findings for file in check_project(project).files}
-        findings = self._found[dagtest_file]
+        findings = self._found.get(dagtest_file, [])  # Only pytest's own path may have made a helper look doubtful.
         request.node.user_properties += [("dagtest_annotation", each.annotation(project.root)) for each in findings]
         return findings
 

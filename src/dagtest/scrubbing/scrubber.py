@@ -106,7 +106,9 @@ class Scrubber:
         elif isinstance(value, list):
             for item in value:
                 self.learn_setting(name, item)
-        elif isinstance(value, str | int) and (is_secret_setting(name) or is_secret_field(name, str(value))):
+        elif isinstance(value, str | int) and (
+            is_secret_setting(name, str(value)) or is_secret_field(name, str(value))
+        ):
             # Of a secret URL, such as a webhook's, the host stays readable.
             self.learn(re.sub(r"^https?://[^/@]+/", "", str(value)))
             self.text(str(value), learn=True)
@@ -261,10 +263,11 @@ def _places(text: str, part: str) -> Iterator[int]:
 
 
 def _cut_starts(text: str, secret: str) -> Iterator[tuple[int, int]]:
-    """Where `text` has the start of `secret`, and then three dots."""
+    """Where `text` has the start of `secret`, and then three dots. A plain word, as in "test-token", is no proof."""
+    words = re.findall(r"\b[a-z]{4,11}\b", secret.replace("_", " "))
     for start in _places(text, secret[:4]):
         if (end := text.find("...", start + 4, start + len(secret) + 3)) > 0 and secret.startswith(text[start:end]):
-            yield start, end
+            yield from [(start, end)] * (text[start:end] not in words)
 
 
 def _nested_spans(text: str) -> Iterator[tuple[int, int]]:

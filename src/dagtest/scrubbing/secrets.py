@@ -6,7 +6,7 @@ import re
 from html.entities import codepoint2name
 
 REDACTED = "REDACTED"
-_SOME_SECRET = "secrets"  # The name that a value inherits from a telling one further out.
+_SOME_SECRET = "inner secrets"  # The name that a value inherits from a telling one further out.
 
 # Names are compared in lower case and without separators, so X-Api-Key, api_key and apiKey are one.
 _WORDS = "password|passwd|passphrase|secret|token|credentials?|authorization|cookie|jwt|apikey|privatekey"
@@ -62,7 +62,11 @@ def _marks(name: str) -> tuple[bool, bool, bool]:
         bool(_SECRET.search(each) and not _CURSOR.search(each)) for each in (bare, bare.removesuffix("s"))
     )
     outer, _, inner = re.sub("(?i)%5B", "[", name).rpartition("[")  # As forms nest: api_keys[prod].
-    is_nested = bool(outer) and name_inside(outer, re.sub(r"(?i)%5D|\]", "", inner)) == _SOME_SECRET
+    is_nested = (
+        bool(outer)
+        and is_telling(outer)
+        and name_inside(outer, re.sub(r"(?i)%5D|\]", "", inner)) in (outer, _SOME_SECRET)
+    )
     return certain, bool(_DOUBTFUL.search(bare)), plural or is_nested or bare in ("refresh", "access", "creds")
 
 
@@ -77,7 +81,7 @@ def name_inside(outer: str, key: str, is_setting: bool = False) -> str:
     is_hook_url = "webhook" in _bare(outer) and last_word in ("url", "uri", "endpoint", "path")
     if (_DESCRIPTIVE.fullmatch(last_word) and not is_hook_url) or _CURSOR.search(_bare(key)):
         return key
-    return outer if "webhook" in _bare(outer) else _SOME_SECRET
+    return outer if re.search("webhook|(?:key|token|password|secret)s$", _bare(outer)) else _SOME_SECRET
 
 
 def is_telling(name: str) -> bool:
@@ -94,9 +98,14 @@ def is_secret_field(name: str, value: str | None = None) -> bool:
     return certain or (doubtful and (value is None or bool(re.fullmatch(r"(?![\da-f-]{36}$)\S{16,}", value))))
 
 
-def is_secret_setting(name: str) -> bool:
+def is_secret_setting(name: str, value: str | None = None) -> bool:
     """Whether a variable or a connection's extra holds a secret. Their names are freer: `stripe_key`, `token_prod`."""
     bare = _bare(name)
+    if value and name == _SOME_SECRET and value.isalpha() and is_wordlike(value):
+        return False  # Credentials also name their driver, say.
+    if value and bare.endswith("keys") and not is_telling(name):  # They may as well be columns or files.
+        is_ordinary = _ORDINARY_SETTING.search(bare) or is_wordlike(value) or re.search(r"\s|\.\w{2,7}$|/$", value)
+        return looks_random(value) and not is_ordinary
     return is_secret_field(name) or bool(_SECRET_SETTING.search(bare) and not _ORDINARY_SETTING.search(bare))
 
 

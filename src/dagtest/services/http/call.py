@@ -84,7 +84,7 @@ class Call:
         if not self.is_recorded:
             scrubber.headers([*response.headers.items()], learn=True)
             hear(getattr(response, "_body", None))  # urllib3 may have read it already.
-            for name in ("read", "aread", "stream"):
+            for name in ("read", "stream"):
                 if callable(read := getattr(response, name, None)):
                     setattr(response, name, tapped(read))
         return response

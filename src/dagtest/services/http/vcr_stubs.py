@@ -142,17 +142,12 @@ def _httpx_cassette(call: Call, httpx: ModuleType) -> Iterator[_Cassette]:
 
 def send_httpx(call: Call, httpx: ModuleType, send: Callable[..., Any], request: Any) -> Any:
     with _httpx_cassette(call, httpx) as cassette:
-        return httpx_stubs.vcr_handle_request(lambda: cassette, lambda _, sent: call.overhear(send(sent)), httpx)(
-            None, request
-        )
+        return httpx_stubs.vcr_handle_request(lambda: cassette, lambda _, sent: send(sent), httpx)(None, request)
 
 
 async def send_httpx_async(call: Call, httpx: ModuleType, send: Callable[..., Any], request: Any) -> Any:
-    async def send_really(_: Any, sent: Any) -> Any:
-        return call.overhear(await send(sent))
-
     with _httpx_cassette(call, httpx) as cassette:
-        handle = httpx_stubs.vcr_handle_async_request(lambda: cassette, send_really, httpx)
+        handle = httpx_stubs.vcr_handle_async_request(lambda: cassette, lambda _, sent: send(sent), httpx)
         return await handle(None, request)
 
 
@@ -170,8 +165,7 @@ async def send_aiohttp(open_call: Callable[[], Any], session: Any, send: Any, *a
             options["data"] = aiohttp.JsonPayload(options.pop("json"), dumps=session.json_serialize)
         with (cassette := new_cassette()).noting(resets=aiohttp.ClientConnectionError):
             stub = aiohttp_stubs.vcr_request(lambda: cassette, lambda _, *a, **k: send(*a, **k))
-            response = await stub(session, args[0], session._build_url(args[1]), **options)
-            return cassette.call.overhear(response) if cassette.call and cassette._real else response
+            return await stub(session, args[0], session._build_url(args[1]), **options)
 
     # As the last middleware, so that redirects, forms, cookies and auth are aiohttp's own work, not vcrpy's copy of it.
     async def middleware(sent: Any, handler: Callable[[Any], Awaitable[Any]]) -> Any:
@@ -180,7 +174,7 @@ async def send_aiohttp(open_call: Callable[[], Any], session: Any, send: Any, *a
         with (cassette := new_cassette()).noting(resets=aiohttp.ClientConnectionError):
             if (played := cassette._try_play_response(request)) is None:
                 await aiohttp_stubs.record_response(cassette, request, response := await handler(sent))
-                return cassette.call.overhear(response) if cassette.call else response
+                return response
         response = aiohttp_stubs.build_response(request, played, [])
         response._raw_cookie_headers = tuple(response.headers.getall("Set-Cookie", ()))
         response.json = functools.partial(aiohttp.ClientResponse.json, response)  # vcrpy's skips the type check.
