@@ -98,14 +98,21 @@ class Worker2(Worker):
         return None
 
     def run_callbacks(self, request: Any) -> None:
-        dag, success = self.run.dag, not request.is_failure_callback
         with create_session() as session:
+            if self.task:
+                ti = load_tis([self.task], session)[self.task]
+                ti.refresh_from_task(self.task.operator)
+                ti.handle_failure(request, session=session)
+                return
+            dag, success = self.run.dag, not request.is_failure_callback
             if found := DAG.fetch_callback(dag, request.run_id, success=success, reason=request.msg, session=session):
                 kind = "on_success_callback" if success else "on_failure_callback"
                 DAG.execute_callback(self.watched(found[0], kind), found[1], dag.dag_id)
 
     def _build_trigger(self, kind: Any, kwargs: dict[str, Any], ti: Any) -> Any:
-        return kind(**kwargs)
+        trigger = kind(**kwargs)
+        trigger.task_instance = ti
+        return trigger
 
     def _submit_event(self, trigger_id: int, event: Any) -> None:
         """The callbacks that a task-ending event asks for are stored, and no part of Airflow 2 runs them."""
