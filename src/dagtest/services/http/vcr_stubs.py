@@ -92,7 +92,7 @@ class Connection(VCRConnection):
         self._deferred_connect: object = ((), {})
 
     def request(self, method: str, url: str, body: Any = None, headers: Any = None, **options: Any) -> None:
-        super().request(method, url, None if body is None else _bytes(body), headers, **options)
+        super().request(method, url, None if body is None else body_bytes(body), headers, **options)
 
     request_chunked = request
 
@@ -113,6 +113,7 @@ class Connection(VCRConnection):
             return self._genuine(response.recorded_response, options)
         if call:
             call.note_status(response.status)
+            call.overhear(response)
         return response
 
     def _genuine(self, played: dict[str, Any], options: dict[str, Any]) -> Any:
@@ -184,8 +185,8 @@ async def send_aiohttp(open_call: Callable[[], Any], session: Any, send: Any, *a
 
 
 def _sent(request: Any) -> Sent:
-    headers = [(_text(name), _text(value)) for name, value in request.headers.items()]
-    return Sent(request.method.upper(), request.uri, headers, _bytes(request._body))
+    headers = [(header_text(name), header_text(value)) for name, value in request.headers.items()]
+    return Sent(request.method.upper(), request.uri, headers, body_bytes(request._body))
 
 
 def _pairs(headers: dict[str, list[str]]) -> Headers:
@@ -195,14 +196,14 @@ def _pairs(headers: dict[str, list[str]]) -> Headers:
     return [(name, one_line(value)) for name, values in headers.items() for value in values]
 
 
-def _text(value: object) -> str:
+def header_text(value: object) -> str:
     return value.decode("latin-1") if isinstance(value, bytes) else str(value)
 
 
-def _bytes(body: Any) -> bytes:
+def body_bytes(body: Any) -> bytes:
     """A request body in any of the forms that clients take: text, a buffer, a file, or an iterable of pieces."""
     if hasattr(body, "read"):
-        return _bytes(body.read())
+        return body_bytes(body.read())
     if isinstance(body, str):
         return body.encode()
     if isinstance(body, bytes | bytearray | memoryview):
@@ -210,5 +211,5 @@ def _bytes(body: Any) -> bytes:
     if isinstance(body, Mapping):
         return urlencode(body, doseq=True).encode()
     if isinstance(body, Iterable):
-        return b"".join(map(_bytes, body))
-    return _bytes(getattr(body, "_value", b""))  # One of aiohttp's payloads.
+        return b"".join(map(body_bytes, body))
+    return body_bytes(getattr(body, "_value", b""))  # One of aiohttp's payloads.
