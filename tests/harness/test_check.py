@@ -432,7 +432,7 @@ def test_the_command_outlives_files_that_kill_their_process(repo):
 
     assert done.returncode == 1
     assert f"dags/a_hangs.py:{FIRST_LINE + 1}: [hang]" in done.stdout
-    assert "::error file=repo/dags/b%2Cdies.py,title=dagtest exit::Importing this file exits" in done.stdout
+    assert f"::error file=repo/dags/b%2Cdies.py,line={FIRST_LINE},title=dagtest exit::Importing this" in done.stdout
     assert "is undefined.%0AFix: " in done.stdout
     assert done.stdout.endswith("53 files, 51 DAGs, 3 findings, 0 notes\n")
     assert "Checked 50/53 files" in done.stdout

@@ -19,7 +19,7 @@ FIX = (
 def off_path(project: Project) -> set[Path]:
     """The folders that only tests import from."""
     folders = {project.root, project.dags.parent}
-    return set() if any(map(_is_astro, folders)) else folders - {project.dags, *_python_path(project)}
+    return set() if any(map(_is_astro, folders)) else folders - {project.dags, *project.deployed_python_path}
 
 
 def narrow_path(project: Project, before: list[str], python_path: str) -> None:
@@ -27,7 +27,6 @@ def narrow_path(project: Project, before: list[str], python_path: str) -> None:
     shell = {Path(entry).resolve() for entry in python_path.split(os.pathsep) if entry}
     dropped = off_path(project) - ({*map(Path, before)} - shell)
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() not in dropped]
-    sys.path += [str(folder) for folder in _python_path(project) if str(folder) not in sys.path]
 
 
 def is_off_path(module: str, project: Project) -> bool:
@@ -50,18 +49,6 @@ def late_imports(source: str, project: Project) -> Iterator[tuple[int, str]]:
         match node:
             case ast.ImportFrom(module=str(name), level=0) | ast.Import(names=[ast.alias(name=name), *_]):
                 yield from [(node.lineno, name)] * is_off_path(name, project)
-
-
-def _python_path(project: Project) -> list[Path]:
-    """A path of the deployment's, such as /opt/airflow/lib, stands for the folder of that name, or else the root."""
-    found = []
-    for entry in filter(None, project.env.get("PYTHONPATH", "").split(os.pathsep)):
-        path = (project.root / entry).resolve()
-        if path.is_relative_to(project.root) or not Path(entry).is_absolute():
-            found.append(path)
-        else:
-            found += [namesake] if (namesake := project.root / path.name).is_dir() else [project.root, path]
-    return found
 
 
 def _is_astro(folder: Path) -> bool:
