@@ -125,9 +125,9 @@ class Deployment(contextlib.ExitStack):
         if not AIRFLOW_3:
             file = self.rows("select fileloc from dag where dag_id = :id", id=dag_id)[0]["fileloc"]
             return self._airflow("dags", "backfill", dag_id, "-s", start, "-e", end, "--subdir", file)
-        self.api.post(
-            "/api/v2/backfills", json={"dag_id": dag_id, "from_date": start, "to_date": end}
-        ).raise_for_status()
+        # A DAG that depends on its past is refused with the default, which is to run nothing again.
+        wanted = {"dag_id": dag_id, "from_date": start, "to_date": end, "reprocess_behavior": "failed"}
+        self.api.post("/api/v2/backfills", json=wanted).raise_for_status()
         return None
 
     def task_instances(self):

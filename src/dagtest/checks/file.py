@@ -26,6 +26,7 @@ from dagtest.imports import closure
 from dagtest.parsing.parser import ParsedFile
 from dagtest.session.session import Session
 
+_STOPPED_WRITE = re.compile(r"parsing (.+?) tried to (?!reach)([a-z ]+ (/.*?)(?: through a child process)?), and was")
 _NEVER_FROM_A_VALUE = (ImportError, NameError, SyntaxError, DagtestError)
 _MEANT_FOR_DAG_FACTORY = re.compile(
     r"""[ \t{]["']?(tasks|task_groups)["']? *:|\b(operator|decorator)["']? *: *\S+\.\w"""
@@ -136,6 +137,9 @@ class FileCheck:
         if self._may_be_the_guess(parsed):
             names = ", ".join(sorted(repr(each.key) for each in self._needed))
             self._add("note", line, f"This file was not checked: it needs a fixture for {names} to import.")
+        elif isinstance(error, DagtestError) and (write := _STOPPED_WRITE.match(text)):
+            who = "this file" if write[1] == self._result.file else write[1]
+            self._add("write", line or line_of(self._source, write[3]), f"Importing {who} tries to {write[2]}.")
         elif isinstance(error, DagtestError) and text.startswith("parsing "):
             address = "".join(next(iter(re.findall(r"tried to reach (\S+?),? |\n  ([A-Z]+ \S+)", text)), text))
             host = re.sub(r"^.*://|[:/].*", "", address)

@@ -19,6 +19,7 @@ FIXES = {
     "exit": 'Raise an exception, or put the exit under `if __name__ == "__main__":`.',
     "crash": "Move the code that crashes into a task, or mend the library that it calls.",
     "network": "Move the call into a task. Airflow imports this file again and again.",
+    "write": "Move that into a task. If the deployment has that folder, add it to dagtest_paths.",
     "unstable": "Use a fixed date in place of the clock, no random values, and sorted() round a set.",
     "template": "Mend the template, or wrap text that is not Jinja in {% raw %} and {% endraw %}.",
     "reference": "Correct the name.",

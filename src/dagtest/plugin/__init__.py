@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from dagtest.errors import DagtestError
-from dagtest.project import SETTINGS, Project
+from dagtest.project import SETTINGS, Project, has_dags
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -58,6 +58,6 @@ class _Unrewritten:
 
 def _project(config: pytest.Config) -> Project | None:
     settings = {name: config.getini(name) for name in SETTINGS}
-    if any(settings.values()) or (config.rootpath / "dags").is_dir():
+    if any(settings.values()) or has_dags(config.rootpath):
         return Project.from_settings(config.rootpath, settings | {"pythonpath": config.getini("pythonpath")})
     return None if config.inipath else Project.find(config.rootpath)
