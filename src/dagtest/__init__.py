@@ -6,9 +6,9 @@ from typing import Any, NoReturn
 from dagtest.adapter.structure import edges
 from dagtest.adapter.timetable import schedule
 from dagtest.errors import DagtestError, RunFailed
-from dagtest.results import Email, Request, Run, ScheduledRun, TaskRun
+from dagtest.results import Effect, Email, Request, Run, ScheduledRun, TaskRun
 
-__all__ = ["DagtestError", "Email", "Request", "Run", "RunFailed", "ScheduledRun", "TaskRun"]
+__all__ = ["DagtestError", "Effect", "Email", "Request", "Run", "RunFailed", "ScheduledRun", "TaskRun"]
 __all__ += ["debug", "edges", "schedule"]
 
 

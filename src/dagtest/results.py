@@ -53,6 +53,21 @@ class Email:
 
 
 @dataclass(frozen=True)
+class Effect:
+    """One thing that a task did to the outside world, scrubbed of secrets."""
+
+    task_id: str | None
+    at: datetime
+    service: str
+    action: str  # One of read, write, delete, send and start.
+    target: str
+    detail: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"{self.service} {self.action} {self.target}".rstrip()
+
+
+@dataclass(frozen=True)
 class Span:
     """A stretch of virtual time in which a task held a worker, or waited without one."""
 
@@ -92,6 +107,7 @@ class TaskRun:
     log: str = ""
     rendered: dict[str, Any] = field(default_factory=dict)
     requests: list[Request] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
     callbacks: list[str] = field(default_factory=list)
     emails: list[Email] = field(default_factory=list)
     instances: list["TaskRun"] = field(default_factory=list)
@@ -121,6 +137,7 @@ class Run:
     tasks: dict[str, TaskRun] = field(default_factory=dict)
     order: list[str] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
     callbacks: list[str] = field(default_factory=list)
     triggered: list["Run"] = field(default_factory=list)
     """Every run that this one led to, directly or not, in the order in which they started."""

@@ -96,7 +96,7 @@ def guarded(playback, caller, allow=()):
         playback.mode, playback.scrubber, replace(Session.current.project, allow_hosts=tuple(allow)), lambda: caller
     )
     guard.requests, guard.playback = caller.requests, playback
-    Session.current.sandbox.http.playbacks[guard] = playback
+    Session.current.sandbox.services.http.playbacks[guard] = playback
     return guard
 
 

@@ -49,7 +49,7 @@ assert http.client.HTTPConnection("host").host == "host"
 """
 # The tests of the guard use stand-ins for these.
 OPTIONAL = {"MySQLdb", "mysql", "pymssql", "pyodbc", "confluent_kafka", "psycopg", "httpx2", "grpc"}
-OPTIONAL |= {"pyarrow", "polars", "duckdb"}
+OPTIONAL |= {"pyarrow", "polars", "duckdb", "urllib3", "urllib3_future"}
 
 
 def test_every_patch_is_applied_and_undone(repo):

@@ -1,7 +1,9 @@
 """What Airflow 2 and 3 have in common. `protocol.AirflowAdapter` says what each method is for."""
 
 import contextlib
+import functools
 import json
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -18,9 +20,11 @@ from dagtest.adapter.names import moved, moved_target
 from dagtest.adapter.protocol import ImportFile
 from dagtest.adapter.tracked import TrackedRun
 from dagtest.errors import BrokenDag
+from dagtest.fixtures.values import CONNECTION, from_environ
 from dagtest.patching import Patch, PatchGroup, mends, skips, swapped
 from dagtest.results import RunPlan
 from dagtest.sandbox.process.edge import alarm_kept
+from dagtest.services.service import Connection
 from dagtest.tracebacks import own_traceback
 from dagtest.versions import since
 
@@ -122,6 +126,14 @@ class BaseAdapter:
             cause = own_traceback(error)
             raise BrokenDag(f"DAG {dag.dag_id!r} does not serialize, so no scheduler would run it:\n{cause}") from None
 
+    def connections(self) -> dict[str, Connection]:
+        ask = f"SELECT {', '.join(Connection._fields)} FROM connection"
+        rows = self._database.own.execute(ask).fetchall() if self._database.filled else []
+        texts = {row[0]: json.dumps(dict(zip(Connection._fields[1:], row[1:], strict=True))) for row in rows}
+        texts |= {name.removeprefix(CONNECTION): os.environ[name] for name in os.environ if name.startswith(CONNECTION)}
+        found = (_read_connection(name.lower(), from_environ(text)) for name, text in texts.items())
+        return {each.conn_id: each for each in found if each}
+
     def forget_file_systems(self) -> None:
         for name in ("airflow.io.store", "airflow.sdk.io.store"):
             getattr(sys.modules.get(name), "__dict__", {}).get("_STORE_CACHE", {}).clear()
@@ -145,6 +157,16 @@ class BaseAdapter:
 
         options = {self.DATE_OPTION: plan.logical_date, **options}
         return call_dag_test(dag, options, lambda session: load_dag_run(play(), session))
+
+
+@functools.lru_cache(maxsize=1024)
+def _read_connection(conn_id: str, text: str) -> Connection | None:
+    from airflow.models.connection import Connection as Model
+
+    with contextlib.suppress(Exception):  # A task that asks for it gets Airflow's own error.
+        found = Model.from_json(text, conn_id=conn_id) if text.lstrip().startswith("{") else Model(conn_id, uri=text)
+        return Connection(*(getattr(found, name) for name in Connection._fields[:-1]), json.loads(found.extra or "{}"))  # type: ignore[call-arg]
+    return None
 
 
 def refuse_nan(serialized: dict[str, Any]) -> dict[str, Any]:

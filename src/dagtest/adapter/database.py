@@ -45,6 +45,7 @@ class MetadataDatabase:
 
     def __init__(self, empty: Callable[[], sqlite3.Connection]) -> None:
         self._empty = empty
+        self._listeners: dict[str, Callable[..., Any]] = {}
         self._kept: sqlite3.Connection | None = None
         self.uri = "file:dagtest?mode=memory&cache=shared"
         self.is_barred: Callable[[], bool] = lambda: False  # Whether the code that is running may not use it.
@@ -70,14 +71,19 @@ class MetadataDatabase:
     def prepare(self, connection: Any) -> None:
         # Airflow reads in one session while it writes in another, and a database in memory has no WAL to allow that.
         connection.cursor().execute("PRAGMA read_uncommitted=ON")
-        connection.create_function("dagtest_touch", 2, lambda table, row: self.touched[table].setdefault(row))
+        connection.create_function("dagtest", -1, lambda name, *values: self._listeners[name](*values))
+
+    def listen(self, event: str, call: Callable[..., object], *values: str) -> None:
+        """From now on, call with these SQL values after each such event, as in `INSERT ON variable`."""
+        name = re.sub(r"\W", "_", event)
+        self._listeners[name] = call
+        action = f"SELECT dagtest('{name}', {', '.join(values)})"
+        self.own.execute(f"CREATE TRIGGER IF NOT EXISTS dagtest_{name} AFTER {event} BEGIN {action}; END")
 
     def watch(self, table: str, *columns: str) -> None:
         """From now on, note in `touched` each row of `table` that comes, goes, or changes in one of `columns`."""
-        events = {"INSERT": "NEW", "DELETE": "OLD", f"UPDATE OF {', '.join(columns)}": "NEW"}
-        for event, row in events.items():
-            create = f"CREATE TRIGGER IF NOT EXISTS dagtest_{table}_{event[:6]} AFTER {event} ON {table}"
-            self.own.execute(f"{create} BEGIN SELECT dagtest_touch('{table}', {row}.rowid); END")
+        for event, row in {"INSERT": "NEW", "DELETE": "OLD", f"UPDATE OF {', '.join(columns)}": "NEW"}.items():
+            self.listen(f"{event} ON {table}", lambda rowid: self.touched[table].setdefault(rowid), f"{row}.rowid")
 
     def keep(self) -> None:
         """Make the present content what `restore` goes back to."""

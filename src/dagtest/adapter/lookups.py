@@ -9,6 +9,7 @@ from dagtest.adapter.database import MetadataDatabase
 from dagtest.fixtures.values import CONNECTION, VARIABLE, from_environ, to_environ
 from dagtest.patching import PatchGroup, Target, mends
 from dagtest.project import Project
+from dagtest.sandbox.own_work import unguarded
 
 _BACKEND = "airflow.secrets.environment_variables:EnvironmentVariablesBackend"
 _PATCHES = PatchGroup()
@@ -62,7 +63,8 @@ class Lookups:
 
     def store_variables(self, rows: Iterable[tuple[Any, ...]]) -> None:
         for row in rows:
-            self._database.own.execute("INSERT OR REPLACE INTO variable (key, val, is_encrypted) VALUES (?, ?, ?)", row)
+            with unguarded():  # It is no effect of a task.
+                self._database.own.execute("REPLACE INTO variable (key, val, is_encrypted) VALUES (?, ?, ?)", row)
             self._database.used = True
 
     def forget_changes(self, names: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from dagtest.errors import DagtestError
 from dagtest.sandbox.files.home import home_env
-from dagtest.sandbox.guard import unguarded
+from dagtest.sandbox.own_work import unguarded
 
 _KEPT = 30
 

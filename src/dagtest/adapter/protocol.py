@@ -10,6 +10,7 @@ from typing import Any, Protocol
 from dagtest.adapter.tracked import Limit, TrackedRun, TrackedTask
 from dagtest.fixtures.values import Pool
 from dagtest.results import RunPlan
+from dagtest.services.service import Connection
 
 ImportFile = Callable[[ModuleType, Callable[[ModuleType], None]], None]
 """Fills the module that DagBag has made for a file. It is also given DagBag's own way to do that."""
@@ -101,6 +102,9 @@ class AirflowAdapter(Hashable, Protocol):
     # Runs.
     def forget_file_systems(self) -> None:
         """ObjectStoragePath keeps each one, with the connection and the files that it first saw."""
+
+    def connections(self) -> dict[str, Connection]:
+        """Those in the environment and the metadata database, by lower-case id."""
 
     def store_dag(self, dag: Any) -> None: ...
     def start_scheduler(self, pools: Mapping[str, Pool]) -> tuple[Scheduler, Any]:

@@ -13,6 +13,7 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.session import create_session
 
 from dagtest.adapter.database import MetadataDatabase, read_time, stored_time
+from dagtest.adapter.effects import note_effects
 from dagtest.adapter.names import is_a
 from dagtest.adapter.readiness import Readiness
 from dagtest.adapter.rows import Rows, load_dag_run, load_tis
@@ -47,6 +48,7 @@ class BaseScheduler(Rows, Readiness, ABC):
         _NO_TIMED_RUNS.apply(to=self.job)
         Rows.__init__(self, database)
         Readiness.__init__(self)
+        note_effects(database)
         stored = self._ask("SELECT pool, slots, include_deferred FROM slot_pool")
         self._pools = {name: Pool(*size) for name, *size in stored} | dict(pools)
         self._other_pools = Pool(0 if pools else -1)  # A project with no list of pools has said nothing of them.

@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Protocol
 
-from airflow.configuration import conf
 from airflow.exceptions import AirflowFailException
 from airflow.models.trigger import Trigger
 from airflow.utils.session import create_session
@@ -45,6 +44,9 @@ class Workers(Protocol):
     def current(self) -> "Worker | None": ...
     def need_dag(self, dag_id: str) -> None:
         """A task is about to ask Airflow for this DAG."""
+
+    def stubbed(self, operator: Any, context: Any) -> None:
+        """Tell the stand-ins of a rendered task that will not run."""
 
     def refuse_unimportable(self, kind: type, path: str, run: TrackedRun) -> None:
         """Raise ImportError if a triggerer could not import the class under that path."""
@@ -93,10 +95,12 @@ class Worker(ABC):
     def __exit__(self, *_: object) -> None:
         stack = moved("_CURRENT_CONTEXT")
         self._contexts, stack[:] = stack[:], self._outer_contexts
-        self.run.result.requests += self.caller.requests
-        if self.task:
-            self.task.result.requests += self.caller.requests
+        results: list[Any] = [each.result for each in (self.run, self.task) if each]
+        for result in results:
+            result.requests += self.caller.requests
+            result.effects += self.caller.effects
         self.caller.requests.clear()
+        self.caller.effects.clear()
 
     @property
     def is_over(self) -> bool:
@@ -131,7 +135,7 @@ class Worker(ABC):
         if (from_pytest and is_a(error, "OutcomeException", "Exit")) or isinstance(error, KeyboardInterrupt | BdbQuit):
             self.workers.fibers.fatal = error
 
-    def execute(self, operator: Any, proceed: Callable[[], Any]) -> Any:
+    def execute(self, operator: Any, context: Any, proceed: Callable[[], Any]) -> Any:
         """Run `operator`, which is this try's own rendered copy, or do what the test has put in its place."""
         assert self.task
         result = self.task.result
@@ -145,6 +149,8 @@ class Worker(ABC):
             (_note_decision if is_a(operator, *SHORT_CIRCUITS) else _note_choice).apply(result, ways, to=operator)
         try:
             with self.dag_code(can_stop=True):
+                if result.stubbed and not self.overrides.only_feeds(result.task_id):
+                    self.workers.stubbed(operator, context)
                 return proceed()
         except Exception as error:
             if self.task.stopped_by:  # The guard would stop each retry too.

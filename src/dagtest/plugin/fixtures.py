@@ -98,6 +98,11 @@ class Fixtures:
         return _with_brief_errors(self._session.load_dag)
 
     @pytest.fixture
+    def services(self) -> "_Services":
+        """services[conn_id] is the local stand-in for that connection, filled from fixtures/data/<conn_id>."""
+        return _Services(_with_brief_errors(self._session.service))
+
+    @pytest.fixture
     def dag_bag(self) -> Any:
         """Airflow's DagBag of the whole dags folder."""
         return self._session.dag_bag()
@@ -107,6 +112,15 @@ class Fixtures:
         if options.check and (text := failure_text(run)):
             raise RunFailed(text)
         return run
+
+
+class _Services:
+    def __init__(self, open_service: Callable[[str], Any]) -> None:
+        self._open = open_service
+
+    def __getitem__(self, conn_id: str) -> Any:
+        __tracebackhide__ = True
+        return self._open(conn_id)
 
 
 def _with_brief_errors(function: Callable[..., T]) -> Callable[..., T]:

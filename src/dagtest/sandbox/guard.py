@@ -6,17 +6,18 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Literal, Self
+from typing import IO, Any, Literal, Self
 
 from dagtest.errors import DagtestError
 from dagtest.project import Project
-from dagtest.results import Email, Request
+from dagtest.results import Effect, Email, Request
 from dagtest.sandbox.environment import laid_over
 from dagtest.sandbox.hosts import METADATA_ADDRESS, NO_CLOUD_PROBES, AllowedHosts, show
+from dagtest.sandbox.own_work import is_own_work
 from dagtest.sandbox.writable import Change, Writable
 from dagtest.scrubbing.scrubber import Scrubber
 
@@ -24,7 +25,6 @@ Mode = Literal["replay", "record", "live"]
 
 _PROXY_VARIABLES = [case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)]
 _SHELLS_PROBES = {name: os.environ.get(name) for name in NO_CLOUD_PROBES}
-_is_own_work = contextvars.ContextVar("is_own_work", default=False)
 _entered: list["Guard"] = []
 # A thread that DAG code started stays DAG code: in a later run, and when it outlives its own.
 _dag_threads: weakref.WeakKeyDictionary[threading.Thread, "Guard"] = weakref.WeakKeyDictionary()
@@ -44,11 +44,12 @@ class Caller:
     task_id: str | None = None
     requests: list[Request] = field(default_factory=list)
     emails: list[Email] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
 
 
 def current_guard() -> "Guard | None":
     """None unless this thread runs DAG code."""
-    if _is_own_work.get():
+    if is_own_work():
         return None
     thread = threading.current_thread()
     for guard in _entered[-1:]:
@@ -61,14 +62,13 @@ def network_guard() -> "Guard | None":
     return guard if (guard := current_guard()) and guard.mode != "live" else None
 
 
-@contextmanager
-def unguarded() -> Iterator[None]:
-    """For what dagtest itself does while DAG code is running."""
-    token = _is_own_work.set(True)
-    try:
-        yield
-    finally:
-        _is_own_work.reset(token)
+def note_effect(service: str, action: str, target: str, **detail: Any) -> None:
+    """Add to the effects of the DAG code that is running, if any is."""
+    if guard := current_guard():
+        caller, scrub = guard.caller(), guard.scrubber
+        caller.effects.append(
+            Effect(caller.task_id, datetime.now(UTC), service, action, scrub.text(target), scrub.data(detail))
+        )
 
 
 class Guard:

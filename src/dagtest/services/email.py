@@ -1,13 +1,12 @@
 """Catches email in place of sending it."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from dagtest.patching import PatchGroup, mends
 from dagtest.results import Email
-from dagtest.sandbox.guard import current_guard
+from dagtest.sandbox.guard import current_guard, note_effect
 from dagtest.services.service import Service
 
 SETTINGS = {"AIRFLOW__EMAIL__EMAIL_BACKEND": f"{__name__}.send"}
@@ -15,8 +14,8 @@ _SMTP = PatchGroup()
 
 
 class EmailService(Service):
-    def start(self) -> ExitStack:
-        return _SMTP.apply(on_import=True)
+    def start(self) -> None:
+        _SMTP.apply(on_import=True)
 
 
 def send(to: Any, subject: str | None = None, html_content: str | None = None, **options: Any) -> None:
@@ -27,6 +26,7 @@ def send(to: Any, subject: str | None = None, html_content: str | None = None, *
     to, cc, bcc = (_addresses(each) for each in (to, options.get("cc"), options.get("bcc")))
     if (guard := current_guard()) and not options.get("dryrun"):
         guard.caller().emails.append(Email(to, subject or "", html_content or "", cc, bcc, files))
+        note_effect("email", "send", ", ".join([*to, *cc, *bcc]), subject=subject or "", text=html_content or "")
 
 
 def _addresses(given: Any) -> list[str]:

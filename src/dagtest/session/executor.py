@@ -94,6 +94,9 @@ class FiberExecutor:
             self.fibers.fatal = error
             raise
 
+    def stubbed(self, operator: Any, context: Any) -> None:
+        self._sandbox.services.stubbed(operator, context)
+
     def refuse_unimportable(self, kind: type, path: str, run: TrackedRun) -> None:
         file = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "/").resolve()
         if not file.is_relative_to(self.dags_folder):

@@ -1,7 +1,7 @@
 """The options of a run."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -20,6 +20,7 @@ class Options:
     recording: str | None = None
     stubs: Mapping[str, Any] | None = None
     fail: Mapping[str, Any] | None = None
+    at: Mapping[Any, Callable[[], object]] | None = None
     check: bool = True
 
     @property
@@ -38,7 +39,7 @@ class Options:
         known = [field.name for field in fields(cls)]
         for name in sorted(given.keys() - known):
             raise DagtestError(f"A run has no option {name!r}. {did_you_mean(name, known)}")
-        for name in ("variables", "connections", "conf", "stubs", "fail"):
+        for name in ("variables", "connections", "conf", "stubs", "fail", "at"):
             if not isinstance(given.get(name) or {}, Mapping):
                 raise DagtestError(f"{name} takes a dict, not a {type(given[name]).__name__}.")
         return cls(**given)

@@ -53,6 +53,6 @@ def _summed_up(instances: list[TaskRun]) -> TaskRun:
     whole.log = "".join(instance.log for instance in instances)
     for name in ("tries", "ran", "stubbed"):
         setattr(whole, name, max(getattr(instance, name) for instance in instances))
-    for name in ("requests", "callbacks", "emails"):
+    for name in ("requests", "effects", "callbacks", "emails"):
         setattr(whole, name, [each for instance in instances for each in getattr(instance, name)])
     return whole

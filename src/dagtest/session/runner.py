@@ -1,7 +1,9 @@
 """One call of `run_dag`: puts the clock, the scheduler and the executor together, and submits the run."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from dagtest.adapter.overrides import Overrides, split_by_dag
@@ -13,6 +15,7 @@ from dagtest.fixtures.values import fixture_pools
 from dagtest.patching import swapped
 from dagtest.results import Run, RunPlan
 from dagtest.sandbox.guard import Caller
+from dagtest.sandbox.own_work import unguarded
 from dagtest.sandbox.time.clock import Clock
 from dagtest.sandbox.time.fibers import Fibers
 from dagtest.sandbox.time.waits import Waits
@@ -62,7 +65,15 @@ class Runner:
         self._scheduler, worker_class = airflow.start_scheduler(fixture_pools(self.project))
         self._simulation = Simulation(self._scheduler, executor, fibers, None if only else self._follow)
         parse_time = swapped(self.modules, moment=start if parse_again else None)
-        with parse_time, clock.running(), Waits(fibers).diverted(), executor.running(self._scheduler, worker_class):
+        self.sandbox.meet_connections(self.project)
+        stand_ins = nullcontext() if self.playback.live else self.sandbox.services.serving(clock.now)
+        with (
+            parse_time,
+            stand_ins,
+            clock.running(),
+            Waits(fibers).diverted(),
+            executor.running(self._scheduler, worker_class),
+        ):
             settle_collector()
             # Two runs that trigger one DAG must not do so in the same microsecond, which would be its date.
             clock.advance_to(number * 1e-5)
@@ -91,6 +102,9 @@ class Runner:
                 raise DagtestError(f"A run of DAG {dag.dag_id!r} would have no tasks, since {why}.")
             if overrides.only:
                 self._scheduler.pass_over(run, task_ids - {overrides.only, *overrides.stubs})
+            for moment, call in (self.options.at or {}).items():
+                when = self._clock.now() + moment if isinstance(moment, timedelta) else as_moment(moment, "at")
+                self._simulation.interject(when, unguarded()(call))
             self._simulation.run_until()
         finally:
             self._scheduler.fail_runs(self._simulation.runs)  # One left open would hold up the test's next run.
@@ -104,7 +118,9 @@ class Runner:
 
     def _track(self, run_id: int, dag_id: str, parent: TrackedRun | None = None) -> TrackedRun:
         assert self.executor
-        run = self._scheduler.track(run_id, self.store.dags[dag_id], parent)
+        dag = self.store.dags[dag_id]
+        self.playback.scrubber.names |= {dag_id, *dag.task_dict, self.project.relative(dag.fileloc)}
+        run = self._scheduler.track(run_id, dag, parent)
         self.executor.prepare(run, self._overrides_for(run))
         return run
 

@@ -1,7 +1,9 @@
 """What a process sets up once, since Airflow binds to it for good."""
 
+import locale
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from dagtest.adapter.base import GuardParse
@@ -12,19 +14,24 @@ from dagtest.adapter.protocol import AirflowAdapter
 from dagtest.adapter.site_code import GUARD_SITE_CODE
 from dagtest.adapter.startup import Startup, refuse_if_imported
 from dagtest.patching import PatchGroup
+from dagtest.project import Project
 from dagtest.sandbox.files.home import AirflowHome
 from dagtest.sandbox.files.writes import GUARD_WRITES, audit_writes
 from dagtest.sandbox.network.children import GUARD_CHILDREN
 from dagtest.sandbox.network.sockets import GUARD_SOCKETS, audit
+from dagtest.sandbox.process.edge import PROCESS_EDGE
 from dagtest.sandbox.time.clock import divert_time
-from dagtest.services.email import EmailService
-from dagtest.services.http.clients import HttpService
+from dagtest.services.stand_ins import StandIns
 from dagtest.versions import since
 
 
 class Sandbox:
     def __init__(self, settings: Mapping[str, str], guard_parse: GuardParse, dag_test: Callable[..., Any]) -> None:
         refuse_if_imported()
+        # A deployment's encoding is UTF-8, and Airflow 3.4 needs that.
+        if locale.getencoding() in ("ANSI_X3.4-1968", "US-ASCII"):
+            with suppress(locale.Error):
+                locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
         if since(3):
             from dagtest.adapter.v3 import Airflow3 as Adapter
         else:
@@ -34,17 +41,19 @@ class Sandbox:
         self.startup = Startup(self.home, self.database)
         self.airflow: AirflowAdapter = Adapter(self.database, guard_parse, dag_test)
         self.lookups = Lookups(self.database)
-        self.http = HttpService()
-        self.services = [self.http, EmailService()]
         divert_time()
         sys.addaudithook(audit)
         sys.addaudithook(audit_writes)
         PatchGroup(GUARD_SOCKETS + GUARD_CHILDREN + GUARD_WRITES).apply(on_import=True)
         GUARD_SITE_CODE.apply(guard_parse, on_import=True)
-        for service in self.services:
-            service.start()
+        PROCESS_EDGE.apply()
+        self.services = StandIns()
+
+    def meet_connections(self, project: Project) -> None:
+        self.services.meet(self.airflow.connections(), project.fixtures / "data")
 
     def reset(self) -> None:
         self.database.restore()
-        for service in self.services:
-            service.reset()
+        self.services.reset()
+        self.lookups.deleted.clear()
+        self.airflow.forget_file_systems()

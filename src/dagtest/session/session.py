@@ -3,12 +3,11 @@
 import gc
 import importlib.machinery
 import json
-import locale
 import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, ClassVar
@@ -28,7 +27,6 @@ from dagtest.project import Project
 from dagtest.results import DagShape, Request, Run
 from dagtest.sandbox.environment import laid_over
 from dagtest.sandbox.guard import Caller, Guard
-from dagtest.sandbox.process.edge import PROCESS_EDGE
 from dagtest.sandbox.time.clock import refuse_frozen_time
 from dagtest.scrubbing.scrubber import Scrubber
 from dagtest.services.http.library import RecordingLibrary
@@ -66,13 +64,6 @@ class Session:
 
     def _new_sandbox(self) -> Sandbox:
         guard_parse, dag_test = (lambda *a: Session.current._guard_parse(*a)), (lambda *a: Session.current.dag_test(*a))
-        PROCESS_EDGE.apply()
-        if locale.getencoding() in (
-            "ANSI_X3.4-1968",
-            "US-ASCII",
-        ):  # A deployment's is UTF-8, and Airflow 3.4 needs that.
-            with suppress(locale.Error):
-                locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
         return Sandbox(self.project.env, guard_parse, dag_test)
 
     def _take_over(self) -> None:
@@ -102,8 +93,6 @@ class Session:
         finally:
             self._store = DagStore(self.sandbox.airflow, self.parser)
             self.sandbox.reset()
-            self.sandbox.lookups.deleted.clear()
-            self.sandbox.airflow.forget_file_systems()
             self.modules.end_test()
         if late := [each for guard, known in self._guards.items() for each in guard.violations[known:]]:
             raise Unsound("\n\n".join(["Something that DAG code left running was stopped.", *late]))
@@ -121,6 +110,12 @@ class Session:
     def load_dag(self, dag_id: str, variables: Any = None, connections: Any = None) -> Any:
         with self._given(dag_id, Options(variables=variables, connections=connections, check=False)):
             return self.parser.find(dag_id)
+
+    def service(self, conn_id: str) -> Any:
+        """The stand-in for a connection."""
+        if str(conn_id).lower() not in self.sandbox.services.surroundings.connections:
+            self.sandbox.meet_connections(self.project)
+        return self.sandbox.services.open(conn_id)
 
     def dags_in(self, path: Path, options: Options) -> list[Any]:
         with self._given(None, options):
@@ -168,6 +163,7 @@ class Session:
                 kind = Unsound if violations else type(error)
                 raise kind("\n\n".join([*violations, self.scrubber.text(str(error))])) from None
             run.requests[:0], run.unused_replies = self._outside_tasks.requests, playback.unused()
+            run.effects[:0] = self._outside_tasks.effects
             self.runs.append(run)
             # An alert that breaks must not hide the failure that it was to tell of.
             own_failure = failure_text(run) if runner.a_task_failed_by_itself else None
@@ -205,7 +201,7 @@ class Session:
     @contextmanager
     def _guarded(self, playback: Playback, caller: Callable[[], Caller], violations: list[str]) -> Iterator[None]:
         guard = Guard(playback.mode, self.scrubber, self.project, caller)
-        self.sandbox.http.playbacks[guard] = playback
+        self.sandbox.services.http.playbacks[guard] = playback
         try:
             with guard:
                 yield
@@ -236,5 +232,6 @@ class Session:
     def _learn_secrets(self) -> None:
         self.scrubber.learn_environ(os.environ)
         if (database := self.sandbox.database).filled:  # A test may have stored connections of its own.
-            for login, password, extra in database.own.execute("SELECT login, password, extra FROM connection"):
-                self.scrubber.learn_connection(json.dumps({"login": login, "password": password, "extra": extra}))
+            names = ("conn_type", "host", "schema", "login", "password", "extra")
+            for conn_id, *values in database.own.execute(f"SELECT conn_id, {', '.join(names)} FROM connection"):
+                self.scrubber.learn_connection(json.dumps(dict(zip(names, values, strict=True))), conn_id)

@@ -37,6 +37,7 @@ class Simulation:
         self._to_update: dict[TrackedRun, None] = {}
         self._triggered: Counter[TrackedRun] = Counter()
         self._last: TrackedTask | None = None  # The task whose turn it was last, and which so made the latest changes.
+        self._last_interjection = -math.inf
         self._runs_may_start = self._a_task_has_finished = False
 
     def submit(self, run: TrackedRun) -> None:
@@ -47,6 +48,11 @@ class Simulation:
         """Call it just after `moment`, since Airflow takes a time as reached only once it is past."""
         due = max(self._clock.seconds_at(moment), self._clock.seconds) + TICK
         heapq.heappush(self._timers, (due, next(self._timer_numbers), call, still_wanted))
+
+    def interject(self, moment: datetime, call: Callable[[], object]) -> None:
+        """Call a test's function at `moment`, before any task. Until then, no wait counts as hopeless."""
+        self._last_interjection = max(self._last_interjection, due := self._clock.seconds_at(moment))
+        heapq.heappush(self._timers, (due, next(self._timer_numbers), call, lambda: True))
 
     def run_until(self, done: Callable[[], bool] = lambda: False) -> None:
         """Go on until `done`, or until all runs have ended. Raises Unsound if they never can."""
@@ -206,7 +212,7 @@ class Simulation:
             self._scheduler.start_queued_runs()
 
     def _check_for_progress(self) -> None:
-        if self._a_task_has_finished:
+        if self._a_task_has_finished or self._clock.seconds <= self._last_interjection:
             self._a_task_has_finished = False
             for task in self._under_way:
                 task.waits = 0

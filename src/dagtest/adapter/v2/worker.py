@@ -38,7 +38,7 @@ if _USERS_TABLE.is_open:
 def _execute(workers: Workers, execute: Any, ti: Any, context: Any, task_orig: Any) -> Any:
     """A task's own code starts here, so this is where it is stubbed or watched."""
     if worker := workers.current:
-        return worker.execute(ti.task, lambda: execute(ti, context, task_orig))
+        return worker.execute(ti.task, context, lambda: execute(ti, context, task_orig))
     return execute(ti, context, task_orig)
 
 

@@ -38,7 +38,7 @@ def _execute(workers: Workers, execute: Any, context: Any, ti: Any, log: Any) ->
     if worker := workers.current:
         # A task that starts another Python puts this folder on its path.
         ti.bundle_instance = SimpleNamespace(name=BUNDLE, version=None, path=workers.dags_folder)
-        return worker.execute(ti.task, lambda: execute(context, ti, log))
+        return worker.execute(ti.task, context, lambda: execute(context, ti, log))
     return execute(context, ti, log)
 
 

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 from dagtest.patching import PatchGroup, mends
 from dagtest.sandbox.guard import current_guard
+from dagtest.sandbox.own_work import is_own_work, own_threads
 from dagtest.sandbox.time.fibers import Fiber, Fibers, Killed
 from dagtest.tracebacks import is_own_code
 
@@ -30,7 +31,7 @@ _forks: list[None] = []  # Not empty in a child that DAG code has forked, which 
 
 
 def _calling_fiber() -> Fiber | None:
-    if _forks:
+    if _forks or is_own_work():
         return None
     thread = threading.current_thread()
     return _started_by.get(thread) or (Fibers.active.current if Fibers.active and current_guard() else None)
@@ -140,7 +141,9 @@ def _seed(seed: Callable[..., None], *args: Any, **options: Any) -> None:
 @mends("threading:Thread.start", PROCESS_EDGE)
 def _start_thread(start: Callable[..., None], thread: threading.Thread) -> None:
     """A thread ends with its worker. It would hold pytest open, and go on working after the run."""
-    if (fiber := _calling_fiber()) and not fiber.ended and not thread.ident:
+    if is_own_work():
+        own_threads.add(thread)
+    elif (fiber := _calling_fiber()) and not fiber.ended and not thread.ident:
         _started_by[thread], thread.daemon = fiber, True
         thread.run = partial(_run_until_killed, thread.run)  # type: ignore[method-assign]
         fiber.at_end.callback(_end_thread, thread)

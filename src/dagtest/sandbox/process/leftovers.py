@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-SPARED: set[int] = set()  # The processes of stand-ins, which outlive the run that starts them.
+from dagtest.sandbox.own_work import own_processes
 
 _SET_CHILD_SUBREAPER = 36
 _PYTHONS_OWN = (b"multiprocessing.resource_tracker", b"multiprocessing.forkserver")
@@ -22,7 +22,7 @@ def leftovers_ended() -> Iterator[None]:
     try:
         yield
     finally:
-        while left := [pid for pid in _children() - before - SPARED if not _is_pythons_own(pid)]:
+        while left := [pid for pid in _children() - before - own_processes if not _is_pythons_own(pid)]:
             for pid in left:
                 before.add(pid)
                 with suppress(OSError):

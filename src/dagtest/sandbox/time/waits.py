@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any
 
 from dagtest.patching import PatchGroup, mends, swapped
+from dagtest.sandbox.own_work import busy, is_own_work, own_processes, own_threads
 from dagtest.sandbox.time import clock
 from dagtest.sandbox.time.clock import real_monotonic, real_sleep
 from dagtest.sandbox.time.event_loops import VirtualSelector
@@ -75,8 +76,12 @@ class Waits:
             stack.callback(self._over.set)
             yield
 
+    def _is_outsider(self) -> bool:
+        """Whether the calling code lives on the real clock."""
+        return threading.current_thread() in self._other_threads or is_own_work()
+
     def _read(self, watch: clock.Diversion) -> float:
-        if self._clock.real or threading.current_thread() in self._other_threads:
+        if self._clock.real or self._is_outsider():
             return watch.__wrapped__()
         unit = 10**9 if watch.__name__.endswith("_ns") else 1
         if watch.__name__.startswith("monotonic"):
@@ -88,7 +93,7 @@ class Waits:
     def _sleep(self, seconds: float) -> None:
         thread = threading.current_thread()
         polls_a_process = _module(sys._getframe(2)).startswith(_POLL_REAL_PROCESSES)
-        if not seconds > 0 or thread in self._other_threads or polls_a_process:
+        if not seconds > 0 or self._is_outsider() or polls_a_process:
             real_sleep(seconds)
         elif Fibers.active is not self._fibers:  # A forked child lives on the real clock, and has a copy of ours.
             real_sleep(seconds)
@@ -120,7 +125,7 @@ class Waits:
             del self._thread_wakes[me]
 
     def _our_threads(self) -> list[threading.Thread]:
-        return [each for each in threading.enumerate() if each not in self._other_threads]
+        return [each for each in threading.enumerate() if each not in self._other_threads and each not in own_threads]
 
     def _count_real_work(self) -> None:
         """Move the clock under a task that computes or blocks for long, and interrupt it when that is due."""
@@ -129,7 +134,7 @@ class Waits:
             fiber, frame = self._fibers.current, sys._current_frames().get(self._main.ident or 0)
             if turn != self._fibers.turn:
                 turn, uncounted, counting = self._fibers.turn, 0.0, False
-            elif fiber and fiber.in_dag_code and not in_debugger(frame) and not _is_importing(frame):
+            elif fiber and fiber.in_dag_code and not in_debugger(frame) and not _is_importing(frame) and not busy:
                 uncounted, due = uncounted + step, _next_interruption(fiber)
                 counting |= uncounted >= min(FREE_SECONDS, fiber.alarm - self._clock.seconds)
                 if counting and not self._clock.real:
@@ -164,14 +169,15 @@ class Waits:
             fiber.shell = ShellSleeps()
             args, kwargs["pass_fds"] = (fiber.shell.wire(args[0]),), fiber.shell.descriptors
         start(child, *args, **kwargs)
-        if fiber:
+        if is_own_work():
+            own_processes.add(child.pid)
+        elif fiber:
             fiber.children = [*(each for each in fiber.children if each.returncode is None), child]
 
     @mends("asyncio:SelectorEventLoop.__init__", _DURING_A_RUN)
     def _create_loop(self, create: Callable[..., None], loop: Any, selector: Any = None) -> None:
         """An event loop's timers are on the run's clock."""
-        is_ours = threading.current_thread() not in self._other_threads
-        create(loop, selector or (VirtualSelector(loop, self._over) if is_ours else None))
+        create(loop, selector or (None if self._is_outsider() else VirtualSelector(loop, self._over)))
 
 
 def _next_interruption(fiber: Fiber) -> float:

@@ -1,25 +1,27 @@
 """One HTTP request of DAG code: whether it is replayed, let out or refused."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
 from dagtest.errors import DagtestError
 from dagtest.fixtures.exchange import Reply, Sent, as_text
 from dagtest.results import Request
-from dagtest.sandbox.guard import Guard, sending_http
+from dagtest.sandbox.guard import Guard, note_effect, sending_http
 from dagtest.services.http.playback import Playback
 from dagtest.services.http.tidy import clean_request
 
 _MOST_OVERHEARD = 256 * 1024  # Tokens come in short replies, and scrubbing a download would be slow.
 
+_ACTIONS = {"GET": "read", "HEAD": "read", "OPTIONS": "read", "DELETE": "delete"}
+
 
 class Call:
     """A real request is let out from `play` until the context is left."""
 
-    def __init__(self, guard: Guard, playback: Playback) -> None:
-        self._guard, self._playback = guard, playback
+    def __init__(self, guard: Guard, playback: Playback, stand_in: Callable[[Sent], Reply | None]) -> None:
+        self._guard, self._playback, self._stand_in = guard, playback, stand_in
         self.is_recorded = playback.mode == "record"
 
     def __enter__(self) -> None:
@@ -34,19 +36,24 @@ class Call:
         body = (as_text(clean.body) or clean.body) if clean.body else None
         self._listed = Request(clean.method, clean.url, body, None, self._caller.task_id)
         self._caller.requests.append(self._listed)
+        note_effect("http", _ACTIONS.get(clean.method, "send"), clean.url, method=clean.method)
 
     def note_status(self, status: int) -> None:
         self._listed.status = status
 
     def play(self, request: Sent) -> Reply | None:
         """The recorded reply, or None if the real request may go out."""
-        self.note_request(request)
-        if reply := self._playback.play(request):
-            self._listed.status = None if reply.error else reply.status
-            return reply
         url = urlsplit(request.url)
         port = url.port or (443 if url.scheme == "https" else 80)
-        if not (self._playback.live or self._guard.allowed.may_reach(url.hostname or "", port)):
+        may_go_out = self._playback.live or self._guard.allowed.may_reach(url.hostname or "", port)
+        reply = self._playback.play(request)
+        if not (reply or may_go_out) and (stood_in := self._stand_in(request)):
+            return stood_in  # The service has noted its own effect.
+        self.note_request(request)
+        if reply:
+            self._listed.status = None if reply.error else reply.status
+            return reply
+        if not may_go_out:
             who, what = self._caller.name, f"{self._clean.method} {self._clean.url}"
             raise DagtestError(self._guard.report(who, what, lambda: self._playback.explain_miss(who, self._clean)))
         sending_http.set(True)

@@ -5,10 +5,9 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from typing import Any
 
-from dagtest.fixtures.exchange import Sent
+from dagtest.fixtures.exchange import Reply, Sent
 from dagtest.patching import Patch, PatchGroup, mends
 from dagtest.sandbox.guard import Guard, current_guard
 from dagtest.services.http.call import Call
@@ -19,17 +18,17 @@ _CLIENTS = PatchGroup()
 
 
 class HttpService(Service):
-    def __init__(self) -> None:
+    stand_in: Callable[[Sent], Reply | None]  # Asks the other services.
+
+    def start(self) -> None:
         self.playbacks: weakref.WeakKeyDictionary[Guard, Playback] = weakref.WeakKeyDictionary()
         """What answers the DAG code under each guard."""
-
-    def start(self) -> ExitStack:
-        return _CLIENTS.apply(self, on_import=True)
+        _CLIENTS.apply(self, on_import=True)
 
     def open_call(self) -> Call | None:
         """None unless DAG code is asking."""
         guard = current_guard()
-        return Call(guard, self.playbacks[guard]) if guard and guard in self.playbacks else None
+        return Call(guard, self.playbacks[guard], self.stand_in) if guard and guard in self.playbacks else None
 
 
 def _vcr() -> Any:

@@ -1,0 +1,7 @@
+"""Pods and containers, which are never started."""
+
+from dagtest.services.service import Service
+
+
+class Containers(Service):
+    pass
