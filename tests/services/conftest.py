@@ -1,5 +1,9 @@
-"""The stand-ins' tests need their extras and providers: `nox -s services`. They share the harness's helpers."""
+"""The stand-ins' tests need their extras and providers: `nox -s services`. They use the harness's `repo`."""
 
-from harness.conftest import repo
+import sys
+from pathlib import Path
 
-__all__ = ["repo"]
+TESTS = Path(__file__).parents[1]
+sys.path += [str(TESTS), str(TESTS / "harness")]
+
+from harness.conftest import repo  # noqa: E402, F401
