@@ -99,3 +99,22 @@ class Call:
     def record(self, request: Sent, reply: Reply) -> None:
         self._listed.status = None if reply.error else reply.status
         self._playback.record(request, reply)
+
+
+class OwnCall(Call):
+    """A request of the test itself. A stand-in may answer it, and otherwise it goes out unseen."""
+
+    def __init__(self, stand_in: Callable[[Sent], Reply | None]) -> None:
+        self._stand_in, self.is_recorded = stand_in, False
+
+    def play(self, request: Sent) -> Reply | None:
+        return self._stand_in(request)
+
+    def note_status(self, status: int) -> None:
+        pass
+
+    def overhear(self, response: Any) -> Any:
+        return response
+
+    def record(self, request: Sent, reply: Reply) -> None:
+        pass

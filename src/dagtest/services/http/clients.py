@@ -10,7 +10,7 @@ from typing import Any
 from dagtest.fixtures.exchange import Reply, Sent
 from dagtest.patching import Patch, PatchGroup, mends
 from dagtest.sandbox.guard import Guard, current_guard
-from dagtest.services.http.call import Call
+from dagtest.services.http.call import Call, OwnCall
 from dagtest.services.http.playback import Playback
 from dagtest.services.service import Service
 
@@ -26,9 +26,10 @@ class HttpService(Service):
         _CLIENTS.apply(self, on_import=True)
 
     def open_call(self) -> Call | None:
-        """None unless DAG code is asking."""
-        guard = current_guard()
-        return Call(guard, self.playbacks[guard], self.stand_in) if guard and guard in self.playbacks else None
+        """None unless DAG code is asking, or a test that has used `services`."""
+        if not (guard := current_guard()):
+            return OwnCall(self.stand_in) if self.surroundings.opened_by_test else None
+        return Call(guard, self.playbacks[guard], self.stand_in) if guard in self.playbacks else None
 
 
 def _vcr() -> Any:
@@ -99,7 +100,7 @@ def _aiohttp_request(http: HttpService, send: Any, session: Any, *args: Any, **o
 @mends("responses:RequestsMock._on_request", _CLIENTS)
 def _stubbed_request(http: HttpService, send: Any, mock: Any, adapter: Any, request: Any, **options: Any) -> Any:
     """A request that no stub of `responses` matches goes on to the recording. One that matches is listed."""
-    if not (call := http.open_call()):
+    if not (current_guard() and (call := http.open_call())):
         return send(mock, adapter, request, **options)
     prefixes, before = mock.passthru_prefixes, len(mock.calls)
     mock.passthru_prefixes = ("",)
