@@ -25,7 +25,12 @@ from dagtest import DagtestError, RunFailed
 
 CONNECTIONS = {
     "aws_default": {"conn_type": "aws"},
-    "lake": {"conn_type": "aws", "login": "AKIAEXAMPLE", "password": "a/secret+key", "extra": {"region_name": "eu-west-1"}},
+    "lake": {
+        "conn_type": "aws",
+        "login": "AKIAEXAMPLE",
+        "password": "a/secret+key",
+        "extra": {"region_name": "eu-west-1"},
+    },
     "minio": {"conn_type": "aws", "extra": {"endpoint_url": "http://minio.corp.example:9000"}},
     "virtual": {
         "conn_type": "aws",
@@ -156,7 +161,9 @@ def test_a_missing_object_fails_as_in_production(repo, lake):
 
 
 def test_the_test_can_use_hooks_and_other_services(repo, lake):
-    queue = boto3.client("sqs", "us-east-1", aws_access_key_id="a", aws_secret_access_key="b").create_queue(QueueName="q")
+    queue = boto3.client("sqs", "us-east-1", aws_access_key_id="a", aws_secret_access_key="b").create_queue(
+        QueueName="q"
+    )
     with new_dag() as dag:
         send = SqsPublishOperator(task_id="send", sqs_queue=queue["QueueUrl"], message_content="hello")
         send >> SqsSensor(task_id="get", sqs_queue=queue["QueueUrl"], deferrable=True)
@@ -181,7 +188,11 @@ def test_a_missing_resource_says_that_the_stand_in_starts_empty(repo, lake):
     [
         (AthenaOperator, {"query": "selec", "database": "d", "output_location": "s3://out/"}, "StartQueryExecution"),
         (LambdaInvokeFunctionOperator, {"function_name": "f"}, "lambda"),
-        (GlueJobOperator, {"job_name": "j"}, "glue"),
+        (
+            GlueJobOperator,
+            {"job_name": "j", "iam_role_arn": "arn:r", "script_location": "s3://etl/j.py"},
+            "StartJobRun",
+        ),
     ],
 )
 def test_what_moto_only_pretends_is_refused(repo, lake, operator, arguments, named):

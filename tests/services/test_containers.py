@@ -19,7 +19,7 @@ POD = {"image": "etl:1", "cmds": ["load"], "arguments": ["--day", "{{ ds }}"], "
 GKE = {"location": "europe-west1", "cluster_name": "c", "project_id": "p"}
 DOCKER = {"image": "etl:1", "entrypoint": "load", "command": "--day '{{ ds }}'", "environment": {"DAY": "{{ ds }}"}}
 OPERATORS = {
-    "pod": (KubernetesPodOperator, POD | {"do_xcom_push": True}),
+    "pod": (KubernetesPodOperator, POD),
     "deferred": (KubernetesPodOperator, POD | {"deferrable": True}),
     "job": (KubernetesJobOperator, POD | {"parallelism": 1}),
     "eks": (EksPodOperator, POD | {"cluster_name": "c", "pod_name": "p"}),
@@ -32,7 +32,7 @@ OPERATORS = {
 
 def dag_with(operator, **arguments):
     with new_dag() as dag:
-        operator(task_id="it", **arguments)
+        operator(task_id="it", do_xcom_push=True, **arguments)
     return dag
 
 
@@ -60,7 +60,7 @@ def test_it_needs_a_stub_and_then_shows_its_spec(repo, name):
 def test_a_decorated_function_is_not_called(repo, decorator):
     with new_dag() as dag:
 
-        @getattr(task, decorator)(image="python:3.12")
+        @getattr(task, decorator)(image="python:3.12", do_xcom_push=True)
         def it(number):
             raise RuntimeError("This runs in the container.")
 

@@ -54,6 +54,7 @@ def test_get_put_and_delete_whatever_the_credentials(repo, partner, conn_id, def
         ("put", "sftp write /in/copy.csv"),
         ("delete", "sftp delete /out/orders.csv"),
     ]
+    assert "SSH server" not in run["put"].log
     assert repo.session.service("other").list() == []
     repo.next_test()
     assert repo.session.service(conn_id).list("/out") == ["/out/orders.csv"]
@@ -65,7 +66,12 @@ def test_a_sensor_waits_for_a_newer_file_on_the_runs_clock(repo, partner, mode):
     with new_dag() as dag:
         newer_than = start + timedelta(minutes=10)
         SFTPSensor(
-            task_id="it", sftp_conn_id="partner", path="/out/orders.csv", newer_than=newer_than, poke_interval=1800, **mode
+            task_id="it",
+            sftp_conn_id="partner",
+            path="/out/orders.csv",
+            newer_than=newer_than,
+            poke_interval=1800,
+            **mode,
         ) >> SFTPSensor(task_id="then", sftp_conn_id="partner", path="/out", file_pattern="*.csv", **mode)
 
     run = repo.run(dag, now=start, at={timedelta(minutes=100): lambda: partner.write("/out/orders.csv", "2")})

@@ -41,7 +41,9 @@ def test_operators(repo):
             >> SlackWebhookOperator(task_id="hook", slack_webhook_conn_id="alerts", message="a & b")
             >> SlackWebhookOperator(task_id="blocks", slack_webhook_conn_id="relay", blocks=BLOCKS)
             >> SlackWebhookOperator(task_id="to", slack_webhook_conn_id="alerts", message="x", channel="#ops")
-            >> SlackAPIFileOperator(task_id="file", channels="#data", content="1", filename="a.csv", initial_comment="See")
+            >> SlackAPIFileOperator(
+                task_id="file", channels="#data", content="1", display_filename="a.csv", initial_comment="See"
+            )
         )
 
     run = repo.run(dag, logical_date="2025-03-01")
@@ -58,8 +60,10 @@ def test_operators(repo):
 
 
 def test_notifiers_of_a_task_and_of_the_dag(repo):
-    with new_dag(on_failure_callback=SlackWebhookNotifier(slack_webhook_conn_id="alerts", text="{{ dag.dag_id }}")) as dag:
-        boom(on_failure_callback=SlackNotifier(channel="#ops", text="{{ ti.task_id }} failed"))
+    with new_dag(
+        on_failure_callback=SlackWebhookNotifier(slack_webhook_conn_id="alerts", text="{{ dag.dag_id }}")
+    ) as dag:
+        boom(on_failure_callback=SlackNotifier(channel="#ops", text="{{ ti.task_id }} failed"))()
 
     run = repo.run(dag, check=False)
 

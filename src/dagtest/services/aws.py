@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 from dagtest.errors import DagtestError, did_you_mean
 from dagtest.fixtures.exchange import Reply, Sent, header, without
-from dagtest.patching import PatchGroup, mends
+from dagtest.patching import mends, speeds_up
 from dagtest.sandbox.guard import current_guard, note_effect
 from dagtest.sandbox.own_work import unguarded
 from dagtest.services.files import as_bytes, engine, files_in
@@ -34,7 +34,6 @@ _RUNS_CODE = re.compile(
 )
 _READS = re.compile(r"(Batch)?(Get|List|Describe|Query|Scan|Receive|Filter|Search|Decrypt)")
 _asked_of_moto = contextvars.ContextVar[list[str] | None]("asked_of_moto", default=None)
-_MOTO = PatchGroup()
 
 
 class Aws(Service):
@@ -45,7 +44,8 @@ class Aws(Service):
         self._filled: set[str] = set()
         self._undated: list[Any] = []  # Objects from before the run, whose clock was not yet known.
         self._config: Any = None
-        _MOTO.apply(on_import=True)
+        _call_action.apply_on_import()
+        _create_loader.apply_on_import({})
 
     def open(self, connection: Connection) -> "Aws":
         with self._s3():
@@ -123,7 +123,11 @@ class Aws(Service):
         # Whatever the endpoint and its style, moto gets the bucket as the start of the path.
         on_aws = _S3_HOST.fullmatch(host := url.hostname or "")
         own = (urlsplit(str(each.extra.get("endpoint_url"))).hostname for each in self.connections)
-        in_host = on_aws[1] if on_aws else next((host[: -len(end) - 1] for end in own if end and host.endswith(f".{end}")), "")
+        in_host = (
+            on_aws[1]
+            if on_aws
+            else next((host[: -len(end) - 1] for end in own if end and host.endswith(f".{end}")), "")
+        )
         url = url._replace(netloc=f"s3.{region}.amazonaws.com", path=f"/{in_host}{url.path}" if in_host else url.path)
         bucket, _, key = unquote(url.path[1:]).partition("/")
         source = unquote(header(request.headers, "x-amz-copy-source").partition("?")[0]).removeprefix("/")
@@ -217,7 +221,7 @@ def _ask_moto(service: str, request: Sent, url: SplitResult) -> tuple[Reply, str
     return Reply(status, "", pairs, as_bytes(body or b"")), asked[-1]
 
 
-@mends("moto.core.responses:BaseResponse.call_action", _MOTO)
+@mends("moto.core.responses:BaseResponse.call_action")
 def _call_action(call: Callable[[Any], Any], response: Any) -> Any:
     """moto reports success for queries and jobs that it never runs."""
     if asked := _asked_of_moto.get():
@@ -225,3 +229,12 @@ def _call_action(call: Callable[[Any], Any], response: Any) -> Any:
         if _RUNS_CODE.match(asked[-1]) and asked[0] != "dynamodb":
             raise NotImplementedError
     return call(response)
+
+
+@speeds_up("botocore.session:create_loader")
+def _create_loader(caches: dict[str | None, Any], create: Callable[..., Any], search_path: str | None = None) -> Any:
+    """Each hook makes a session, and each session would parse botocore's descriptions of the services again."""
+    loader = create(search_path)
+    if current_guard():
+        loader._cache = caches.setdefault(search_path, {})
+    return loader

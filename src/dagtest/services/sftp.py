@@ -132,7 +132,8 @@ class Sftp(Service):
         if not self._stands_in_for(host, port):
             return connect(host, port, **options)
         nothing_of_the_users = dict.fromkeys(["config", "known_hosts", "client_keys", "agent_path", "gss_host"])
-        return connect(sock=self._connect(host), username="airflow", x509_trusted_certs=None, **nothing_of_the_users)
+        options = {"username": "airflow", "x509_trusted_certs": None} | nothing_of_the_users
+        return connect("127.0.0.1", sock=self._connect(host), **options)  # It would look a name up.
 
     @mends("airflow.providers.ssh.hooks.ssh:SSHHook.__init__", _CLIENTS)
     def _without_proxy(self, create: Callable[..., None], hook: Any, *args: Any, **options: Any) -> None:

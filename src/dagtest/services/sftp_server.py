@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import os
 import socket
 import threading
@@ -19,6 +20,11 @@ def _shared(asyncssh: Any) -> tuple[asyncio.AbstractEventLoop, Any]:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="dagtest-sftp", daemon=True).start()
     return loop, asyncssh.generate_private_key("ssh-ed25519")
+
+
+def _is_from_a_client(record: logging.LogRecord) -> bool:
+    """The server's lines do not belong in a task's log."""
+    return record.threadName != "dagtest-sftp"
 
 
 def serve(asyncssh: Any, connection: socket.socket, host: Any, guard: Guard | None) -> None:
@@ -94,4 +100,6 @@ def serve(asyncssh: Any, connection: socket.socket, host: Any, guard: Guard | No
         await asyncssh.run_server(connection, server_host_keys=[key], gss_host=None, login_timeout=0, **options)
 
     loop, key = _shared(asyncssh)
+    for name in ("asyncssh", "asyncssh.sftp"):
+        logging.getLogger(name).addFilter(_is_from_a_client)
     asyncio.run_coroutine_threadsafe(accept(), loop)

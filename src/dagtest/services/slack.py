@@ -56,7 +56,9 @@ class Slack(Service):
             return {"channels": []}
         if method in ("auth.test", "api.test"):
             return {}
-        raise refusal(f"The slack stand-in only takes messages and files, not {method}. Record its reply, or use `stubs`.")
+        raise refusal(
+            f"The slack stand-in only takes messages and files, not {method}. Record its reply, or use `stubs`."
+        )
 
     @mends("airflow.providers.slack.hooks.slack:SlackHook.get_channel_id")
     def _channel_id(self, look_up: Callable[..., str], hook: Any, channel_name: str) -> str:

@@ -71,8 +71,10 @@ class Player:
     def __init__(self, exchanges: Iterable[Exchange]) -> None:
         self._queues: dict[str, _Queue] = {}
         with_blanks: list[tuple[str, _Queue]] = []
+        self._methods: set[str] = set()
         by_name = Scrubber()
         for exchange in exchanges:
+            self._methods.add(exchange.request.method)
             request = exchange.request
             if (key := outline(request)) not in self._queues:
                 self._queues[key] = _Queue()
@@ -89,6 +91,8 @@ class Player:
             self._blanks.setdefault(min(_parts(entry[0]), key=counts.__getitem__), []).append(entry)
 
     def take(self, request: Sent) -> Exchange | None:
+        if request.method not in self._methods:  # The outline of an upload to a stand-in would take seconds.
+            return None
         whole = outline(request)
         for key in (whole, whole.partition(_BODY)[0]):
             if queue := self._queues.get(key) or self._fill_blanks(key):
