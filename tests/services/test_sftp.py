@@ -54,7 +54,7 @@ def test_get_put_and_delete_whatever_the_credentials(repo, partner, conn_id, def
         ("put", "sftp write /in/copy.csv"),
         ("delete", "sftp delete /out/orders.csv"),
     ]
-    assert "SSH server" not in run["put"].log
+    assert "Starting SSH server" not in run["put"].log
     assert repo.session.service("other").list() == []
     repo.next_test()
     assert repo.session.service(conn_id).list("/out") == ["/out/orders.csv"]

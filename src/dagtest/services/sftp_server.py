@@ -48,14 +48,14 @@ def serve(asyncssh: Any, connection: socket.socket, host: Any, guard: Guard | No
         process.stderr.write(refuse(f"dagtest never runs an SSH command, such as {process.command!r}. {_STUB_IT}"))
         process.exit(255)
 
-    class Door(asyncssh.SSHServer):  # type: ignore[misc]
+    class Door(asyncssh.SSHServer):
         def begin_auth(self, username: str) -> bool:
             return False  # Only this process has the other end of the socket.
 
         def connection_requested(self, *_: Any) -> bool:
             return not refuse(f"The sftp stand-in has no SSH tunnels. {_STUB_IT}")
 
-    class Files(asyncssh.SFTPServer):  # type: ignore[misc]
+    class Files(asyncssh.SFTPServer):
         def __init__(self, channel: Any) -> None:
             super().__init__(channel, chroot=bytes(host.root))
             self._written: dict[Any, str] = {}
