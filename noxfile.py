@@ -30,6 +30,9 @@ AIRFLOW = {
 }
 OLDEST, *_, NEWEST = AIRFLOW
 EACH_MAJOR = ["2.11.2", NEWEST]
+SERVICES = ["requirements.txt", "tests/services/requirements.txt"]
+# A newer pandas cannot use Airflow 2's SQLAlchemy, and a newer pyarrow cannot use that pandas's numpy.
+SERVICES_LIMITS = {"2.11.2": ["pandas<2.2", "pyarrow<26"], NEWEST: []}
 TOOLS = "constraints/tools.txt"
 REPORTS = Path("build/reports")
 COVERAGE = Path("build/coverage").absolute()
@@ -41,6 +44,13 @@ def for_each(versions):
 
 def install(session, airflow, *more):
     session.install("-r", "requirements.txt", "-c", f"constraints/airflow-{airflow}.txt", *more)
+
+
+def measured(data, *options):
+    """The command for a Python whose coverage goes to that folder."""
+    shutil.rmtree(COVERAGE / data, ignore_errors=True)
+    (COVERAGE / data).mkdir(parents=True)
+    return ["coverage", "run", f"--data-file={COVERAGE / data / '.coverage'}", *options]
 
 
 def run_tests(session, airflow, name):
@@ -57,11 +67,8 @@ def run_tests(session, airflow, name):
         (f"package/{name}-fidelity", ["--source=dagtest"], ["tests/fidelity"]),
     ]
     for data, measure, args in suites:
-        command = ["python"]
-        if name in EACH_MAJOR:  # Measuring nearly doubles the time, so only one Airflow 2 and one 3 pay for it.
-            shutil.rmtree(COVERAGE / data, ignore_errors=True)
-            (COVERAGE / data).mkdir(parents=True)
-            command = ["coverage", "run", f"--data-file={COVERAGE / data / '.coverage'}", *measure]
+        # Measuring nearly doubles the time, so only one Airflow 2 and one 3 pay for it.
+        command = measured(data, *measure) if name in EACH_MAJOR else ["python"]
         session.run(*command, "-m", "pytest", "-q", *args)
     if name in EACH_MAJOR:
         session.run("pytest", "-q", "tests/fidelity", env={"DAGTEST_SHORTCUTS": "off"})
@@ -92,6 +99,17 @@ def types(session):
 def tests(session, airflow):
     """The DAGs' tests and dagtest's own, on one Airflow version."""
     run_tests(session, airflow, airflow)
+
+
+@nox.session(python=PYTHON, allow_parallel=True)
+@for_each(EACH_MAJOR)
+def services(session, airflow):
+    """The stand-ins' tests and the example that uses them, with every extra. Needs what .ci/system-packages installs."""
+    session.install(*(f"--requirement={each}" for each in SERVICES), "-c", f"constraints/services-{airflow}.txt")
+    python = measured(f"package/services-{airflow}", "--source=dagtest")
+    session.run(*python, "-m", "pytest", "-q", "tests/services", *session.posargs)
+    if not session.posargs:
+        session.run(*python, "-m", "pytest", "-q", "examples/warehouse")
 
 
 @nox.session(python=SECOND_PYTHON, download_python="never", allow_parallel=True)
@@ -141,7 +159,7 @@ def coverage(session):
         data = f"--data-file={COVERAGE / part / '.coverage'}"
         folders = sorted(path for path in (COVERAGE / part).glob("*") if path.is_dir())
         if not folders:
-            session.error("There is nothing to combine. Run `nox -s tests` first.")
+            session.error("There is nothing to combine. Run `nox -s tests services` first.")
         session.run("coverage", "combine", "--quiet", "--keep", data, *folders)
         session.run("coverage", "report", data, f"--fail-under={least}")
 
@@ -164,6 +182,9 @@ def lock(session):
     for version, limits in AIRFLOW.items():
         wanted.write_text("\n".join([f"apache-airflow=={version}", *limits]))
         session.run(*compile_, "requirements.txt", "-c", wanted, "-o", f"constraints/airflow-{version}.txt")
+    for version, limits in SERVICES_LIMITS.items():
+        wanted.write_text("\n".join([f"apache-airflow=={version}", *AIRFLOW[version], *limits]))
+        session.run(*compile_, *SERVICES, "-c", wanted, "-o", f"constraints/services-{version}.txt")
     # The lowest version of each of dagtest's own dependencies that the oldest Airflow can live with.
     wanted.write_text(f"apache-airflow=={OLDEST}")
     pins = session.run(*compile_, "--resolution=lowest-direct", "pyproject.toml", wanted, silent=True).splitlines()

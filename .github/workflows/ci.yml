@@ -33,7 +33,7 @@ jobs:
       - run: pipx install 'nox[uv]'
       - id: list
         run: |
-          sessions=$(nox --list --json -s tests second_python simulation lowest installs | jq -c '[.[] | {session, python}]')
+          sessions=$(nox --list --json -s tests services second_python simulation lowest installs | jq -c '[.[] | {session, python}]')
           echo "sessions=$sessions" >> "$GITHUB_OUTPUT"
 
   tests:
@@ -70,7 +70,7 @@ jobs:
       - uses: actions/checkout@v6
       - uses: actions/download-artifact@v7
         with:
-          pattern: "{tests,second_python}*"
+          pattern: "{tests,services,second_python}*"
           path: build/
           merge-multiple: true
       - run: pipx install 'nox[uv]'
