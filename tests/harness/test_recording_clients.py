@@ -45,7 +45,7 @@ def with_requests(method, url, body, ca):
 
 
 def with_urllib3(method, url, body, ca):
-    with urllib3.PoolManager(ssl_context=ca.context, retries=urllib3.Retry(read=False)) as pool:
+    with urllib3.PoolManager(ca_certs=ca.path, retries=urllib3.Retry(read=False)) as pool:
         reply = pool.request(method, url, body=body)
     return reply.status, reply.headers.getlist("X-Tag"), reply.data
 

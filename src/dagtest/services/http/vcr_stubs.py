@@ -94,7 +94,9 @@ class Connection(VCRConnection):
     def request(self, method: str, url: str, body: Any = None, headers: Any = None, **options: Any) -> None:
         super().request(method, url, None if body is None else body_bytes(body), headers, **options)
 
-    request_chunked = request
+    def request_chunked(self, method: str, url: str, body: Any = None, headers: Any = None) -> None:
+        """urllib3 1 calls this. The body is whole by now, so it goes out with its length."""
+        self.request(method, url, body, dict(without([*(headers or {}).items()], "transfer-encoding")))
 
     def getresponse(self) -> Any:
         call, real, options = self._open_call(), self.real_connection, self._vcr_request_kwargs
