@@ -3,13 +3,14 @@
 import sys
 from typing import Any, NoReturn
 
+from dagtest.adapter.choices import after_work
 from dagtest.adapter.structure import edges
 from dagtest.adapter.timetable import schedule
 from dagtest.errors import DagtestError, RunFailed
-from dagtest.results import Effect, Email, Request, Run, ScheduledRun, TaskRun
+from dagtest.results import Attempt, Effect, Email, Request, Run, ScheduledRun, TaskRun
 
-__all__ = ["DagtestError", "Effect", "Email", "Request", "Run", "RunFailed", "ScheduledRun", "TaskRun"]
-__all__ += ["debug", "edges", "schedule"]
+__all__ = ["Attempt", "DagtestError", "Effect", "Email", "Request", "Run", "RunFailed", "ScheduledRun", "TaskRun"]
+__all__ += ["after_work", "debug", "edges", "schedule"]
 
 
 def debug(file: str, **options: Any) -> NoReturn:

@@ -1,24 +1,54 @@
 """Why a run has failed, as text."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 
-from dagtest.results import FAILED_STATES, Run, TaskRun
+from dagtest.results import FAILED_STATES, OPEN_STATES, Run, TaskRun
 
-_MOST_ROWS, _MOST_ERRORS, _LOG_LINES = 20, 3, 12
-
-
-def failure_text(run: Run) -> str | None:
-    """Why a test of this run fails, or None if it does not."""
-    parts = [_failure(each, each is run) for each in (run, *run.triggered) if each.failed]
-    return "\n\n".join(filter(None, [*parts[:_MOST_ERRORS], run.unused_note])) if parts else None
+_MOST_ROWS, _MOST_ERRORS, _LOG_LINES, _MOST_COLUMNS = 20, 3, 12, 8
 
 
-def _failure(run: Run, is_root: bool) -> str:
+def failure_text(*runs: Run) -> str | None:
+    """Why a test of these runs fails, or None if it does not."""
+    every = list({id(each): each for run in runs for each in (run, *run.triggered)}.values())
+    if not (bad := [each for each in every if each.failed]):
+        return None
+    is_span = len(runs) > 1 or any(each.state in OPEN_STATES for each in bad)
+    parts = [f"{len(bad)} of {len(every)} runs failed or are stuck.", *grids(every)] if is_span else []
+    if stuck := [f"  {each.dag_id} {each.when}: {each.reason}" for each in bad if each.state in OPEN_STATES]:
+        parts.append("\n".join(["Stuck:", *stuck[: _MOST_ROWS // 2]]))
+    ended = [each for each in bad if each.state not in OPEN_STATES][:_MOST_ERRORS]
+    parts += [_failure(each, any(each is run for run in runs), is_span) for each in ended]
+    return "\n\n".join(filter(None, [*parts, runs[0].unused_note]))
+
+
+def grids(runs: Sequence[Run]) -> Iterator[str]:
+    """For each DAG, its runs by its tasks. Runs in a row that ended alike share a line."""
+    for dag_id in dict.fromkeys(run.dag_id for run in runs):
+        of_dag = [run for run in runs if run.dag_id == dag_id]
+        task_ids = list(dict.fromkeys(task_id for run in of_dag for task_id in (*run.order, *run.tasks)))
+        troubled = {name for run in of_dag for name, state in run.states.items() if state not in ("success", "skipped")}
+        shown = sorted(task_ids, key=lambda name: name not in troubled)[:_MOST_COLUMNS]
+        columns = [name for name in task_ids if name in shown]
+        rows = [[dag_id, "run", *columns]]
+        cells = [[run.state, *(run.states.get(name) or "-" for name in columns)] for run in of_dag]
+        for states, group in groupby(zip(cells, of_dag, strict=True), itemgetter(0)):
+            (_, first), *more = group
+            rows.append([first.when + f" and {len(more)} more" * bool(more), *states])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        yield "\n".join(lines[: 2 * _MOST_ROWS] + ["..."] * (len(lines) > 2 * _MOST_ROWS))
+
+
+def _failure(run: Run, is_root: bool, with_date: bool) -> str:
     tasks = list(instances_of(run))
     failed = [task for task in tasks if task.state == "failed"]
     names = ", ".join([repr(task.name) for task in failed[:_MOST_ERRORS]] + ["..."] * bool(failed[_MOST_ERRORS:]))
-    subject = f"{'DAG' if is_root else 'The triggered DAG'} {run.dag_id!r}"
+    subject = (
+        f"{'DAG' if is_root else 'The triggered DAG'} {run.dag_id!r}" + f", in its run for {run.when}," * with_date
+    )
     heading = f"{subject} failed{f' in {names}' * bool(failed)}. {run.reason}"
     shown = tasks if len(tasks) <= _MOST_ROWS else sorted(tasks, key=_how_bad)[: _MOST_ROWS // 2]
     lines = [heading.rstrip(), "", *state_table(shown)]

@@ -1,12 +1,14 @@
 """What a run gives back, as plain data."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
 from dagtest.errors import DagtestError, did_you_mean
 
 FAILED_STATES = ("failed", "upstream_failed")
+OPEN_STATES = ("queued", "running")
 
 
 class Interval(NamedTuple):
@@ -24,11 +26,12 @@ class ScheduledRun:
 class RunPlan(NamedTuple):
     """The run that is to be made."""
 
-    kind: Literal["scheduled", "manual", "asset"]
+    kind: Literal["scheduled", "manual", "asset", "backfill"]
     run_after: datetime
     logical_date: datetime | None
     data_interval: Any = None
     partition: dict[str, Any] | None = None
+    events: Mapping[str, Any] | None = None
 
 
 @dataclass
@@ -94,6 +97,17 @@ class DagShape:
     tasks: dict[str, TaskShape]
 
 
+@dataclass
+class Attempt:
+    """One try of a task. One that was retried has the state `failed`."""
+
+    state: str | None
+    started_at: datetime
+    ended_at: datetime | None = None
+    error: BaseException | None = None
+    log: str = field(default="", repr=False)
+
+
 @dataclass(repr=False)
 class TaskRun:
     task_id: str
@@ -111,6 +125,7 @@ class TaskRun:
     callbacks: list[str] = field(default_factory=list)
     emails: list[Email] = field(default_factory=list)
     instances: list["TaskRun"] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
     ran: bool = False  # Whether the task's own code ran: not for a stub, nor for a try that `fail` replaced.
     stubbed: bool = False
@@ -143,6 +158,26 @@ class Run:
     """Every run that this one led to, directly or not, in the order in which they started."""
     reason: str = ""  # Why the run failed, where no task's error says it.
     unused_replies: list[str] = field(default_factory=list)
+    run_id: str = ""
+    play_again: Callable[[tuple[str, ...]], "Run"] | None = field(default=None, compare=False)
+
+    def clear(self, *task_ids: str) -> "Run":
+        """The run after the Clear button was pressed on these tasks, downstream included. With none, on all."""
+        __tracebackhide__ = True
+        assert self.play_again
+        return self.play_again(task_ids)
+
+    @property
+    def started_at(self) -> datetime | None:
+        return None if self.state == "queued" else self.started
+
+    @property
+    def ended_at(self) -> datetime | None:
+        return None if self.state in OPEN_STATES else self.started + self.elapsed
+
+    @property
+    def when(self) -> str:
+        return f"{(self.logical_date or self.started).astimezone(UTC):%Y-%m-%d %H:%M}"
 
     @property
     def unused_note(self) -> str:
@@ -155,9 +190,9 @@ class Run:
 
     @property
     def failed(self) -> bool:
-        """Whether the run or one of its tasks failed. Airflow calls a run a success if only its leaves are."""
+        """Whether it is stuck, or it or a task failed. Airflow calls a run a success if only its leaves are."""
         states = {each.state for task in self.tasks.values() for each in task.instances or [task]}
-        return not {self.state, *states}.isdisjoint(FAILED_STATES)
+        return self.state in OPEN_STATES or not {self.state, *states}.isdisjoint(FAILED_STATES)
 
     def __getitem__(self, task_id: str) -> TaskRun:
         if task_id not in self.tasks:

@@ -4,8 +4,12 @@ import itertools
 import re
 import sysconfig
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any, TypeVar
+
+from dagtest.errors import DagtestError, RunFailed
 
 INSTALLED = re.compile("/(site|dist)-packages/")
 OUR_PACKAGE = Path(__file__).parent
@@ -36,3 +40,23 @@ def is_own_code(file: str) -> bool:
 
 def _is_a_library(file: str) -> bool:
     return bool(INSTALLED.search(file)) or file.startswith(sysconfig.get_path("stdlib"))
+
+
+T = TypeVar("T")
+
+
+def briefly(function: Callable[..., T]) -> Callable[..., T]:
+    """Our errors say all that there is to say, so pytest is shown none of our frames."""
+
+    def call(*args: Any, **options: Any) -> T:
+        __tracebackhide__ = True
+        try:
+            return function(*args, **options)
+        except BaseException as error:
+            if (
+                isinstance(error, DagtestError | RunFailed) or type(error).__name__ == "Failed"
+            ):  # The last is pytest.fail.
+                raise error.with_traceback(None) from None
+            raise
+
+    return call

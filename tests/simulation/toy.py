@@ -5,7 +5,7 @@ from contextlib import nullcontext
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
-from dagtest.adapter.tracked import FINISHED, Limit, TrackedRun, TrackedTask
+from dagtest.adapter.tracked import FINISHED, Limit, NewRun, TrackedRun, TrackedTask
 from dagtest.results import Run, TaskRun
 from dagtest.sandbox.time.clock import Clock
 from dagtest.sandbox.time.fibers import Fiber, Fibers
@@ -22,6 +22,7 @@ class Toy:
         self.fibers = Fibers(self.clock)
         self.simulation = Simulation(self, self, self.fibers, self._follow)
         self.sleep, self.parallelism, self.callbacks = self.fibers.sleep, parallelism, []
+        self.watches = {}
         self._changed_runs, self._changed_tasks, self._to_consider, self._untracked, self._ends = [], [], [], {}, {}
 
     def new_run(self, dag, *, after=0, timeout=None, parent=None):
@@ -51,8 +52,8 @@ class Toy:
     def _set_run(self, run, state):
         self._changed_runs.append((run, state))
 
-    def _follow(self, run_id, dag_id, parent):
-        return self.new_run(self._untracked.pop(run_id), parent=parent)
+    def _follow(self, new, cause):
+        return self.new_run(self._untracked.pop(new.id), parent=cause.run)
 
     # The scheduler.
 
@@ -63,7 +64,7 @@ class Toy:
         return False
 
     def untracked_runs(self):
-        return [(run_id, "child") for run_id in self._untracked]
+        return [NewRun(run_id, "child", "manual") for run_id in self._untracked]
 
     def changed_runs(self):
         while self._changed_runs:
@@ -113,10 +114,19 @@ class Toy:
     def has_a_deadline(self, task):
         return False
 
+    def watch_of(self, task):
+        return self.watches.get(task.task_id)
+
+    def runs_awaited(self, task):
+        return None
+
+    def alert_times(self, run):
+        return []
+
     def why_waiting(self, task):
         return f"is {task.state}"
 
-    def start_queued_runs(self):
+    def start_runs(self, now):
         for run in self.simulation.runs:
             if run.state == "queued" and run.due <= self.clock.now():
                 self._set_run(run, "running")
@@ -127,7 +137,7 @@ class Toy:
             return state
         return None
 
-    def time_out_run(self, run):
+    def full_pass(self, run):
         self._set_run(run, "failed")
         for task in run.all_tasks():
             self.set(task, task.state if task.state in FINISHED else "skipped")

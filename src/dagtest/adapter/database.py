@@ -71,6 +71,8 @@ class MetadataDatabase:
     def prepare(self, connection: Any) -> None:
         # Airflow reads in one session while it writes in another, and a database in memory has no WAL to allow that.
         connection.cursor().execute("PRAGMA read_uncommitted=ON")
+        # The scheduler asks the database what time it is.
+        connection.create_function("current_timestamp", 0, lambda: stored_time(datetime.now(UTC)))
         connection.create_function("dagtest", -1, lambda name, *values: self._listeners[name](*values))
 
     def listen(self, event: str, call: Callable[..., object], *values: str) -> None:

@@ -16,6 +16,7 @@ _HOMES: dict[str, dict[Version, str]] = {
     "BaseOperator": {(2,): "models.baseoperator", (3,): "sdk.bases.operator"},
     "SkipMixin": {(2,): "models.skipmixin", (3,): "providers.standard.utils.skipmixin"},
     "ShortCircuitOperator": {(2,): "operators.python", (3,): "providers.standard.operators.python"},
+    "ExternalTaskSensor": {(2,): "sensors.external_task", (3,): "providers.standard.sensors.external_task"},
     "DagBag": {(2,): "models.dagbag", (3, 2): "dag_processing.dagbag"},
     "SerializedDAG": {(2,): _SERIALIZED, (3, 2): "serialization.definitions.dag"},
     "SerializedBaseOperator": {(2,): _SERIALIZED, (3, 2): "serialization.definitions.baseoperator"},

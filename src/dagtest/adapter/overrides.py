@@ -1,12 +1,12 @@
 """What a test has decided for some tasks: `stubs`, `fail`, and the one task of `run_task`."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Self
 
+from dagtest.adapter.choices import AfterWork, ByInstance, Choices
 from dagtest.adapter.names import is_a, moved, moved_target
 from dagtest.adapter.structure import BRANCHES, SHORT_CIRCUITS, arguments, is_mapped_operator
 from dagtest.errors import DagtestError, did_you_mean
@@ -18,45 +18,59 @@ from dagtest.results import TaskRun
 class Overrides:
     """For one DAG, by task id."""
 
-    stubs: dict[str, Any] = field(default_factory=dict)
-    fail: dict[str, Any] = field(default_factory=dict)
+    stubs: dict[str, ByInstance] = field(default_factory=dict)
+    fail: dict[str, ByInstance] = field(default_factory=dict)
     only: str | None = None
-    listed: set[str] = field(default_factory=set)  # Mapped tasks whose stub holds one result for each instance.
 
     @classmethod
-    def for_dag(cls, dag: Any, stubs: Mapping[str, Any], fail: Mapping[str, Any], only: str | None = None) -> Self:
-        overrides = cls(_by_task_id(dag, stubs, "stubs"), _by_task_id(dag, fail, "fail"), only)
-        for task_id, errors in overrides.fail.items():
-            for error in errors if isinstance(errors, list | tuple) else [errors]:
-                if not issubclass(error if isinstance(error, type) else type(error), BaseException):
-                    raise DagtestError(f"fail takes an exception or a list of them for {task_id!r}, not {error!r}.")
+    def for_dag(cls, dag: Any, stubs: Choices, fail: Choices, is_own: bool, only: str | None) -> Self:
+        overrides = cls(stubs.for_dag(dag, is_own=is_own), fail.for_dag(dag, is_own=is_own), only)
         if only is not None:
-            overrides._narrow_to(dag, only, stubs)
+            overrides._narrow_to(dag, only, any(each.tasks == only for each in stubs.entries))
         return overrides
 
-    def apply(self, task: Any, result: TaskRun) -> None:
+    def apply(self, task: Any, result: TaskRun, context: Any) -> None:
         """Change this try's copy of `task` to do what the test has decided, and note what that is."""
-        errors = self.fail.get(task.task_id)
-        if isinstance(errors, list | tuple):
-            errors = errors[result.tries - 1] if result.tries <= len(errors) else None
-        if errors is not None:
-            _replace_execute.apply(partial(_raise, errors), to=task)
-        elif task.task_id in self.stubs:
-            result.stubbed, value = True, self.stubs[task.task_id]
-            self._stub(task, value[result.map_index] if task.task_id in self.listed else value)
+        error, stubs = self._planned_error(result), self.stubs.get(task.task_id, {})
+        if error is not None and not isinstance(error, AfterWork):
+            _replace_execute.apply(partial(_raise, error), to=task)
+        elif result.map_index in stubs or None in stubs:
+            result.stubbed, value = True, stubs.get(result.map_index, stubs.get(None))
+            self._stub(task, partial(value, context) if callable(value) else lambda: value)
         else:
             result.ran = True
 
-    def _stub(self, task: Any, value: Any) -> None:
+    def after_work(self, result: TaskRun) -> None:
+        if isinstance(planned := self._planned_error(result), AfterWork):
+            _raise(planned.error, None)
+
+    def _planned_error(self, result: TaskRun) -> Any:
+        planned = self.fail.get(result.task_id, {})
+        errors = planned.get(result.map_index, planned.get(None))
+        if isinstance(errors, list | tuple):
+            return errors[result.tries - 1] if result.tries <= len(errors) else None
+        return errors
+
+    def refuse_empty_stub(self, task: Any, output: Any) -> None:
+        """Airflow's own error would blame the DAG."""
+        if output is None and not list(task.iter_mapped_task_groups()) and not is_mapped_operator(task):
+            for user in task.dag.tasks:
+                if task.task_id in (source.task_id for source in _expansion_sources(user)):
+                    raise DagtestError(
+                        f"The stub of {task.task_id!r} gives None, and {user.task_id!r} expands over that, so it "
+                        f"needs a list: stubs={{{task.task_id!r}: [...]}}."
+                    )
+
+    def _stub(self, task: Any, value: Callable[[], Any]) -> None:
         if self.only_feeds(task.task_id) or not is_a(task, *SHORT_CIRCUITS, *BRANCHES):
-            _replace_execute.apply(lambda _: value, to=task)
+            _replace_execute.apply(lambda _: value(), to=task)
         elif is_a(task, *SHORT_CIRCUITS):
             _STUB_DECISION.apply(value, to=task)
-            _NO_ARGUMENTS.apply({}, to=task)
+            _NO_ARGUMENTS.apply(dict, to=task)
         elif hasattr(task, "do_branch"):
-            _replace_execute.apply(lambda context: task.do_branch(context, value), to=task)
+            _replace_execute.apply(lambda context: task.do_branch(context, value()), to=task)
         else:
-            _replace_execute.apply(lambda context: task.skip_all_except(context["ti"], value), to=task)
+            _replace_execute.apply(lambda context: task.skip_all_except(context["ti"], value()), to=task)
 
     def only_feeds(self, task_id: str) -> bool:
         """Whether the task is there only to hand its stub to the one task that runs."""
@@ -95,10 +109,10 @@ class Overrides:
                 only.upstream_task_ids.add(task_id)
                 scheduler_dag.task_dict[task_id].downstream_task_ids.add(self.only)
 
-    def _narrow_to(self, dag: Any, only: str, stubs: Mapping[str, Any]) -> None:
+    def _narrow_to(self, dag: Any, only: str, is_stubbed_by_name: bool) -> None:
         if only not in dag.task_dict:
             raise DagtestError(f"DAG {dag.dag_id!r} has no task {only!r}. {did_you_mean(only, dag.task_dict)}")
-        if only not in stubs:
+        if not is_stubbed_by_name:
             self.stubs.pop(only, None)
         for task_id in self.stubs.keys() & dag.task_dict[only].get_flat_relative_ids(upstream=False):
             del self.stubs[task_id]
@@ -114,22 +128,13 @@ class Overrides:
 
     def _expand_for(self, task: Any) -> None:
         """With nothing to expand over, a mapped task's stub is the list of its results. Make that many instances."""
-        results = self.stubs[task.task_id]
+        results = self.stubs[task.task_id].get(None)
         sources = [source for source in _expansion_sources(task) if source.task_id not in self.stubs]
         if sources and isinstance(results, list):
-            self.listed.add(task.task_id)
+            self.stubs[task.task_id] = dict(enumerate(results))
             for source, count in zip(sources, [len(results)] + [1] * len(sources), strict=False):
-                self.stubs[source.task_id] = [{}] * count
+                self.stubs[source.task_id] = {None: [{}] * count}
                 self._expand_for(source)
-
-
-def split_by_dag(entries: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
-    """`{"child:load": 1}` is for the triggered DAG `child`. Plain ids are for the DAG that is run, under ""."""
-    by_dag: dict[str, dict[str, Any]] = {}
-    for name, value in (entries or {}).items():
-        dag_id, _, pattern = str(name).rpartition(":")
-        by_dag.setdefault(dag_id, {})[pattern] = value
-    return by_dag
 
 
 @mends(moved_target("BaseOperator.execute"))
@@ -138,9 +143,9 @@ def _replace_execute(function: Callable[[Any], Any], _: Any, context: Any, **__:
     return function(context)
 
 
-def _gives(value: Any, *_: Any) -> Any:
+def _gives(value: Callable[[], Any], *_: Any) -> Any:
     """A stub steers a short circuit."""
-    return value
+    return value()
 
 
 _STUB_DECISION = mends(moved_target("ShortCircuitOperator.execute_callable"))(_gives)
@@ -149,16 +154,6 @@ _NO_ARGUMENTS = mends(moved_target("ShortCircuitOperator.determine_kwargs"))(_gi
 
 def _raise(error: Any, context: Any) -> None:
     raise error if isinstance(error, type) else error.with_traceback(None)
-
-
-def _by_task_id(dag: Any, entries: Mapping[str, Any], option: str) -> dict[str, Any]:
-    chosen: dict[str, Any] = {}
-    for pattern, value in entries.items():
-        if not (matches := [task_id for task_id in dag.task_dict if fnmatchcase(task_id, pattern)]):
-            hint = did_you_mean(pattern, dag.task_dict)
-            raise DagtestError(f"{option} names {pattern!r}, which matches no task of DAG {dag.dag_id!r}. {hint}")
-        chosen |= {task_id: entries.get(task_id, value) for task_id in matches}  # An exact id beats a glob.
-    return chosen
 
 
 def _argument_sources(task: Any) -> set[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Protocol
 
-from dagtest.adapter.tracked import Limit, TrackedRun, TrackedTask
+from dagtest.adapter.tracked import Limit, NewRun, TrackedRun, TrackedTask, Watch
 from dagtest.fixtures.values import Pool
 from dagtest.results import RunPlan
 from dagtest.services.service import Connection
@@ -19,8 +19,16 @@ ImportFile = Callable[[ModuleType, Callable[[ModuleType], None]], None]
 class Scheduler(Protocol):
     """Airflow's scheduler and metadata database, one decision at a time. It lives for one simulation."""
 
-    def create_run(self, dag: Any, plan: RunPlan, conf: Any, now: datetime, led_to: Mapping[int, list[int]]) -> int:
-        """Gives the DagRun's id. A run that it replaces takes with it those that it `led_to`."""
+    # Making runs. One for a date that has a run replaces that, with the runs that it led to.
+    def create_run(self, dag_id: str, plan: RunPlan, conf: Any) -> int:
+        """Gives the DagRun's id."""
+
+    def switch_on(self, dag_ids: list[str], until: datetime) -> None: ...
+    def start_backfill(self, dag_id: str, first: datetime, last: datetime, conf: Any) -> None: ...
+    def clear(self, run: TrackedRun, task_ids: Iterable[str]) -> None: ...
+    def remove_runs(self, run_ids: Iterable[int]) -> None: ...
+    def start_runs(self, now: datetime) -> datetime | None:
+        """Make those that are due, and start those that have room. Gives when the next one is due."""
 
     def track(self, run_id: int, dag: Any, parent: TrackedRun | None) -> TrackedRun: ...
     def task_ids(self, run: TrackedRun) -> set[str]: ...
@@ -30,8 +38,8 @@ class Scheduler(Protocol):
     # What has changed in the database since the last call.
     def has_changes(self) -> bool: ...
     def has_asset_events(self) -> bool: ...
-    def untracked_runs(self) -> list[tuple[int, str]]:
-        """The open ones, each with its DAG's id."""
+    def untracked_runs(self) -> list[NewRun]:
+        """The open ones."""
 
     def changed_runs(self) -> Iterator[TrackedRun]: ...
     def changed_tasks(self) -> Iterator[tuple[TrackedTask, str | None]]:
@@ -55,12 +63,23 @@ class Scheduler(Protocol):
     def has_a_deadline(self, task: TrackedTask) -> bool:
         """Whether the wait that it is in would end without help."""
 
+    def watch_of(self, task: TrackedTask) -> Watch | None: ...
     def why_waiting(self, task: TrackedTask) -> str | None: ...
+    def runs_awaited(self, task: TrackedTask) -> str | None: ...
 
-    # Runs. The last two give the request for the DAG's callback, if one is due.
-    def start_queued_runs(self) -> None: ...
+    # Runs. The first two give the request for the DAG's callback, if one is due.
     def update_run(self, run: TrackedRun) -> Any: ...
-    def time_out_run(self, run: TrackedRun) -> Any: ...
+    def full_pass(self, run: TrackedRun) -> Any:
+        """It also minds the run's timeout, and the DAG's next run."""
+
+    def alert_times(self, run: TrackedRun) -> list[datetime]:
+        """When a deadline or an SLA may be missed."""
+
+    def has_alerts(self, run: TrackedRun, moment: datetime) -> bool:
+        """Whether one of those times still matters."""
+
+    def due_alerts(self, run: TrackedRun) -> list[Any]:
+        """Gives the requests for their callbacks."""
 
 
 class Executor(Protocol):
@@ -107,7 +126,7 @@ class AirflowAdapter(Hashable, Protocol):
         """Those in the environment and the metadata database, by lower-case id."""
 
     def store_dag(self, dag: Any) -> None: ...
-    def start_scheduler(self, pools: Mapping[str, Pool]) -> tuple[Scheduler, Any]:
+    def start_scheduler(self, pools: Mapping[str, Pool], led_to: Mapping[int, list[int]]) -> tuple[Scheduler, Any]:
         """Also gives the installed version's subclass of `worker.Worker`."""
 
     def through_dag_test(self, dag: Any, plan: RunPlan, options: Any, play: Callable[[], TrackedRun]) -> Any:

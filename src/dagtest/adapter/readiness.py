@@ -1,7 +1,6 @@
 """Asks Airflow which tasks are ready, but only about those whose answer can have changed."""
 
 from collections import defaultdict
-from collections.abc import Iterable
 from datetime import datetime
 from typing import Any
 
@@ -28,6 +27,9 @@ class Readiness:
         self._candidates: defaultdict[TrackedRun, dict[TrackedTask, None]] = defaultdict(dict)
         self._affected: defaultdict[TrackedRun, dict[str, bool]] = defaultdict(dict)
         """By task id: whether it may be settled although tasks above it are unfinished."""
+        self._paused: set[str] = set()
+        self._need_their_past: defaultdict[str, dict[TrackedRun, list[str]]] = defaultdict(dict)
+        """By DAG, the running runs that have tasks with depends_on_past, and those tasks."""
         self._asks_about_a_few = _ASK_ABOUT_A_FEW.is_open
 
     def has_tasks_to_consider(self) -> bool:
@@ -36,21 +38,32 @@ class Readiness:
     def consider(self, task: TrackedTask) -> None:
         self._candidates[task.run][task] = None
 
-    def _consider_all(self, run: TrackedRun) -> None:
-        for operator in run.scheduler_dag.tasks:
+    def _consider_run(self, run: TrackedRun) -> None:
+        self._need_their_past[run.dag_id].pop(run, None)
+        for operator in run.scheduler_dag.tasks if run.state == "running" else ():
             self._affected[run][operator.task_id] = False
-            if not run.setups and not is_mapped_operator(operator):
+            if operator.depends_on_past:
+                self._need_their_past[run.dag_id].setdefault(run, []).append(operator.task_id)
+            if (
+                not run.setups
+                and not is_mapped_operator(operator)
+                and "get_upstreams_only_setups" not in vars(operator)
+            ):
                 _NO_SETUPS.apply(to=operator)
 
-    def _consider_below(self, task: TrackedTask, runs: Iterable[TrackedRun]) -> None:
+    def _consider_below(self, task: TrackedTask) -> None:
         done, affected = task.serialized, self._affected[task.run]
         for task_id in done.get_flat_relative_ids(upstream=False) if done.is_setup else done.downstream_task_ids:
             affected[task_id] = affected.get(task_id, False) or task.state != "success"
             for group in task.run.scheduler_dag.task_dict[task_id].iter_mapped_task_groups():
                 affected |= {member.task_id: True for member in group.iter_tasks()}
-        for run in runs:
-            if run is not task.run and run.dag_id == task.run.dag_id and run.state == "running":
-                self._affected[run] |= {each.task_id: True for each in run.scheduler_dag.tasks if each.depends_on_past}
+        # A task looks only at the run before its own.
+        date, runs = task.run.result.logical_date, self._need_their_past[task.run.dag_id]
+        later = [run for run in runs if date and (run.result.logical_date or date) > date]
+        for run in sorted(later, key=lambda run: run.result.logical_date or run.due):
+            self._affected[run] |= dict.fromkeys(runs[run], True)
+            if run.result.run_type != "manual":  # With catchup, the later ones look past a manual run.
+                break
 
     def schedule_ready_tasks(self) -> list[tuple[TrackedTask, datetime]]:
         for run, affected in self._affected.items():
@@ -61,7 +74,7 @@ class Readiness:
         retries = []
         for run, tasks in candidates.items():
             waiting = [each for each in tasks if each.state in _WAITING and not each.has_worker]
-            if run.state == "running" and waiting:
+            if run.state == "running" and waiting and run.dag_id not in self._paused:
                 waiting.sort(key=lambda each: (each.task_id, each.result.map_index))
                 with create_session() as session:
                     retries += self._decide_for(run, waiting, session)

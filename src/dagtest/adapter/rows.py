@@ -9,7 +9,7 @@ from airflow.models.taskinstance import TaskInstance
 from sqlalchemy import bindparam, literal_column, select
 
 from dagtest.adapter.database import MetadataDatabase
-from dagtest.adapter.tracked import FINISHED, TrackedRun, TrackedTask
+from dagtest.adapter.tracked import FINISHED, NewRun, TrackedRun, TrackedTask
 from dagtest.results import TaskRun
 from dagtest.versions import since
 
@@ -36,14 +36,15 @@ class Rows:
         rows = self._ask("SELECT rowid FROM task_instance WHERE dag_id = ? AND run_id = ?", [run.dag_id, run.run_id])
         self._touched["task_instance"] |= {row: None for [row] in rows}
         self._touched["dag_run"][run.id] = None
+        self._tasks |= {task.row: task for task in run.all_tasks()}  # A run that is cleared has some.
 
     def has_changes(self) -> bool:
         return any(self._touched.values())
 
-    def untracked_runs(self) -> list[tuple[int, str]]:
-        is_open = "SELECT id, dag_id FROM dag_run WHERE id = ? AND state IN ('queued', 'running')"
+    def untracked_runs(self) -> list[NewRun]:
+        is_open = "SELECT id, dag_id, run_type FROM dag_run WHERE id = ? AND state IN ('queued', 'running')"
         rows = (row for row in self._touched["dag_run"] if row not in self.runs)
-        return [found for row in rows for found in self._ask(is_open, [row])]
+        return [NewRun(*found) for row in rows for found in self._ask(is_open, [row])]
 
     def changed_runs(self) -> Iterator[TrackedRun]:
         for run in filter(None, map(self.runs.get, self._touched.pop("dag_run", {}))):

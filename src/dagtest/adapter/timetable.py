@@ -1,5 +1,6 @@
 """When a DAG runs, by Airflow's own timetable."""
 
+import bisect
 import itertools
 from collections.abc import Iterator
 from datetime import UTC, date, datetime, time, timedelta
@@ -48,11 +49,15 @@ def schedule(dag: Any, start: Moment, end: Moment) -> list[ScheduledRun]:
     return [ScheduledRun(i.logical_date, i.data_interval and Interval(*i.data_interval), i.run_after) for i in infos]
 
 
-def plan_run(dag: Any, logical_date: Moment | None, *, manual: bool, now: datetime | None) -> RunPlan:
+def plan_run(
+    dag: Any, logical_date: Moment | None, *, manual: bool, now: datetime | None, events: Any = None
+) -> RunPlan:
     timetable = core_timetable(dag)
+    if events is not None and (manual or not is_on_assets(dag)):
+        raise DagtestError(f"events start an asset-triggered run, and this run of DAG {dag.dag_id!r} is not one.")
     asked = None if logical_date is None else as_moment(logical_date, "logical_date")
     on_time = timetable.can_be_scheduled and (not is_on_assets(dag) or hasattr(timetable, "timetable"))
-    if on_time and not manual:
+    if on_time and not manual and events is None:
         if (info := next(_runs_from(dag, asked), None)) is None:
             raise DagtestError(
                 f"DAG {dag.dag_id!r} has no scheduled run{f' at or after {asked}' if asked else ''}: "
@@ -64,8 +69,49 @@ def plan_run(dag: Any, logical_date: Moment | None, *, manual: bool, now: dateti
         return RunPlan("scheduled", info.run_after, info.logical_date, info.data_interval, partition)
     moment = asked or as_moment(now or _date_range(dag)[0] or FIXED_DAY, "logical_date")
     if is_on_assets(dag) and not manual:
-        return RunPlan("asset", moment, None) if since(3) else RunPlan("asset", moment, moment, (moment, moment))
+        date, interval = (None, None) if since(3) else (moment, (moment, moment))
+        return RunPlan("asset", moment, date, interval, events=events)
     return RunPlan("manual", moment, moment, timetable.infer_manual_data_interval(run_after=moment))
+
+
+def after_backfill(dag: Any, last: Any) -> Any:
+    """A moment at which every run up to the logical date `last` is due."""
+    from airflow.timetables.base import TimeRestriction
+
+    info = _next_info(core_timetable(dag), None, TimeRestriction(last, None, catchup=True))
+    return max(last, info.run_after if info else last) + timedelta(seconds=1)
+
+
+def count_in_span(dag: Any, start: Any, end: Any, most: int) -> int:
+    """How many runs fall due up to `end`, if the DAG is switched on at `start`."""
+    first, last = _date_range(dag)
+    if not first or is_a(timetable := core_timetable(dag), "ContinuousTimetable") or not timetable.can_be_scheduled:
+        return 0
+    first = first if dag.catchup else max(first, start)
+    # The last tick only opens an interval.
+    is_cut = is_a(timetable, "_DataIntervalTimetable") and (not last or last >= end)
+    return max(0, count_ticks(dag, first, min(last or end, end), most) - is_cut)
+
+
+def count_ticks(dag: Any, first: Any, last: Any, most: int) -> int:
+    """From `first` to `last`. A timetable that must be walked, which is slow, is counted only to just past `most`."""
+    from croniter import croniter_range
+
+    timetable = core_timetable(dag)
+    timetable = getattr(timetable, "timetable", timetable)
+    if last < first or type(step := getattr(timetable, "_delta", None)) is timedelta:
+        return 0 if last < first else int((last - first).total_seconds() // step.total_seconds()) + 1  # type: ignore[union-attr]
+    if not is_a(timetable, "CronMixin"):
+        due = itertools.takewhile(lambda info: _date_of(info) <= last, _runs_from(dag, first))
+        return len(list(itertools.islice(due, most + 2)))
+    fields, day = timetable._expression.split(), datetime(2000, 1, 1)
+    each_day = " ".join([*fields[:2], "* * *", *fields[5:6]])
+    times = [tick - day for tick in croniter_range(day, datetime.combine(day, time.max), each_day)]
+    first, last = (
+        datetime.combine((local := at.astimezone(timetable._timezone)).date(), local.time()) for at in (first, last)
+    )
+    days = croniter_range(datetime.combine(first, time()), last, " ".join(["0 0", *fields[2:5]]))
+    return sum(bisect.bisect_right(times, last - day) - bisect.bisect_left(times, first - day) for day in days)
 
 
 def _date_range(dag: Any) -> tuple[Any, Any]:
@@ -96,13 +142,14 @@ def _runs_from(dag: Any, first: Any) -> Iterator[Any]:
             earliest += timedelta(seconds=(first - earliest).total_seconds()) // step * step
     restriction, info = TimeRestriction(earliest, end, catchup=True), None
     for _ in range(MOST_RUNS):
-        if since(3, 2):
-            info = timetable.next_dagrun_info_v2(last_dagrun_info=info, restriction=restriction)
-        else:
-            last = info and info.data_interval
-            info = timetable.next_dagrun_info(last_automated_data_interval=last, restriction=restriction)
-        if info is None:
+        if (info := _next_info(timetable, info, restriction)) is None:
             return
         if not first or _date_of(info) >= first:
             yield info
     raise DagtestError(f"That takes more than {MOST_RUNS:,} runs of DAG {dag.dag_id!r}. Give a shorter span.")
+
+
+def _next_info(timetable: Any, last: Any, restriction: Any) -> Any:
+    if since(3, 2):
+        return timetable.next_dagrun_info_v2(last_dagrun_info=last, restriction=restriction)
+    return timetable.next_dagrun_info(last_automated_data_interval=last and last.data_interval, restriction=restriction)

@@ -1,12 +1,13 @@
 """dagtest's copy of the runs and task instances in the metadata database, with what it has seen them do."""
 
+import copy
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from dagtest.results import Run, TaskRun
+from dagtest.results import OPEN_STATES, Attempt, Run, TaskRun
 from dagtest.sandbox.time.fibers import Fiber
 
 FINISHED = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
@@ -23,6 +24,24 @@ class Limit(NamedTuple):
     counts_deferred: bool = False
 
 
+class NewRun(NamedTuple):
+    id: int
+    dag_id: str
+    run_type: str
+
+    @property
+    def is_by_assets(self) -> bool:
+        return self.run_type in ("asset_triggered", "dataset_triggered")
+
+
+class Watch(NamedTuple):
+    """A task's wait for another DAG, in which it only asks Airflow about that DAG's runs."""
+
+    dag_id: str
+    periods: tuple[float, ...]  # The seconds between two polls are one of these.
+    timeout: timedelta | None
+
+
 @dataclass(eq=False)
 class TrackedRun:
     id: int
@@ -35,6 +54,9 @@ class TrackedRun:
     scheduler_dag: Any = None  # As the scheduler has it, from its serialized form.
     state: str = "new"
     started: datetime | None = None
+    is_own: bool = True  # Whether the test asked for it, or another run led to it.
+    is_in_span: bool = False
+    watched_until: Any = None  # Where the clock goes on from, if it is cleared.
     xcoms_are_known: bool = True  # Whether each of its XComs was pushed by the task that it belongs to.
     has_mapped_tasks: bool = False
     setups: frozenset[str] = frozenset()
@@ -49,12 +71,18 @@ class TrackedRun:
 
     @property
     def is_open(self) -> bool:
-        return self.state in ("queued", "running")
+        return self.state in OPEN_STATES
 
     @property
     def ancestors(self) -> list["TrackedRun"]:
         """The run that started it, the one that started that, and so on."""
         return [self.parent, *self.parent.ancestors] if self.parent else []
+
+    def renew_results(self) -> None:
+        """Go on with copies, so that the results that the test holds stay as they are."""
+        self.result = replace(_own_copy(self.result), reason="")
+        for task in self.all_tasks():
+            task.result = replace(_own_copy(task.result), attempts=list(map(copy.copy, task.result.attempts)))
 
     def all_tasks(self) -> Iterator["TrackedTask"]:
         return (task for places in self.tasks.values() for task in places.values())
@@ -80,9 +108,25 @@ class TrackedTask:
     trigger_class: str = ""
     trigger_error: BaseException | None = None
     stopped_by: BaseException | None = None  # What it raised when the guard stopped it.
-    log: list[str] = field(default_factory=list)
+    logs: list[list[str]] = field(default_factory=lambda: [[]])  # One for each attempt.
+    pushed: dict[str, str] = field(default_factory=dict)  # On Airflow 3, its XComs as JSON.
+    awaited_dates: list[datetime] = field(default_factory=list)  # Of the runs that its sensor looks for.
     lookups: dict[Any, str | None] = field(default_factory=dict)
     finished_ti: Any = None  # Airflow's TaskInstance, kept once it no longer changes.
+
+    def begin_attempt(self, now: datetime) -> None:
+        """Unless one is open: a try that was deferred or rescheduled goes on."""
+        attempts = self.result.attempts
+        if attempts and attempts[-1].ended_at:
+            attempts[-1].error, self.result.error, self.stopped_by = self.result.error, None, None
+            self.logs.append([])
+        if len(attempts) < len(self.logs):
+            attempts.append(Attempt("running", now))
+
+    def end_attempt(self, now: datetime) -> None:
+        for last in self.result.attempts[-1:]:
+            if not last.ended_at:
+                last.state, last.ended_at = "failed" if self.state == "up_for_retry" else self.state, now
 
     @property
     def task_id(self) -> str:
@@ -109,3 +153,9 @@ class TrackedTask:
     @property
     def name(self) -> str:
         return f"task {self.result.name!r} of DAG {self.run.dag_id!r}"
+
+
+def _own_copy(result: Any) -> Any:
+    return replace(
+        result, **{name: value.copy() for name, value in vars(result).items() if type(value) in (list, dict)}
+    )

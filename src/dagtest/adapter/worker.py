@@ -21,7 +21,7 @@ from dagtest.adapter.rows import load_tis
 from dagtest.adapter.serving import serving
 from dagtest.adapter.structure import SHORT_CIRCUITS, ways_out
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
-from dagtest.errors import RunFailed
+from dagtest.errors import DagtestError, RunFailed
 from dagtest.patching import mends, skips
 from dagtest.results import TaskRun
 from dagtest.sandbox.guard import Caller, current_guard
@@ -57,7 +57,7 @@ class Worker(ABC):
 
     def __init__(self, workers: Workers, run: TrackedRun, task: TrackedTask | None, overrides: Overrides) -> None:
         self.workers, self.run, self.task, self.overrides = workers, run, task, overrides
-        self.log = task.log if task else []
+        self.log = task.logs[-1] if task else []
         self.caller = Caller(f"a callback of DAG {run.dag_id!r}")
         if task:
             self.caller = Caller(task.name, task.task_id, emails=task.result.emails)
@@ -144,18 +144,27 @@ class Worker(ABC):
             object.__setattr__(operator, "python_callable", mock)
         if not self.run.has_mapped_tasks:
             _NO_DEPENDANTS.apply(to=operator)
-        self.overrides.apply(operator, result)
+        self.overrides.apply(operator, result, context)
+        if is_a(operator, "ExternalTaskSensor"):
+            _note_awaited_dates.apply(self.task, to=operator)
         if ways := ways_out(operator):
             (_note_decision if is_a(operator, *SHORT_CIRCUITS) else _note_choice).apply(result, ways, to=operator)
         try:
             with self.dag_code(can_stop=True):
                 if result.stubbed and not self.overrides.only_feeds(result.task_id):
                     self.workers.stubbed(operator, context)
-                return proceed()
+                output = proceed()
+                self.overrides.after_work(result)
         except Exception as error:
             if self.task.stopped_by:  # The guard would stop each retry too.
                 raise AirflowFailException(str(error)) from error
             raise
+        if result.stubbed and self.run.has_mapped_tasks:
+            try:
+                self.overrides.refuse_empty_stub(self.task.operator, output)
+            except DagtestError as error:
+                self.workers.fibers.fatal = error
+        return output
 
     def watched(self, callbacks: Any, kind: str) -> list[Callable[..., Any]]:
         """The callbacks, each made to note that it was called and what it raised."""
@@ -206,6 +215,13 @@ async def _first_event(trigger: Any) -> Any:
     finally:
         with suppress(Exception):
             await trigger.cleanup()
+
+
+@mends(moved_target("ExternalTaskSensor._get_dttm_filter"))
+def _note_awaited_dates(task: TrackedTask, dates_for: Any, context: Any) -> Any:
+    """A sensor that waits in vain is reported with the runs that it looks for."""
+    task.awaited_dates = dates_for(context)
+    return task.awaited_dates
 
 
 @mends(moved_target("ShortCircuitOperator.execute_callable"))

@@ -28,6 +28,9 @@ def main(target: str, var: Any, stub: Any, date: str | None, record: str | None,
 
 def run_and_show(target: str, *, dag_id: str | None = None, live: bool = False, **given: Any) -> int:
     record, report = given.pop("record", False), given.pop("report", None)
+    ends, is_backfill = (given.pop("start", None), given.pop("end", None)), given.pop("backfill", False)
+    if (any(ends) or is_backfill) and not all(ends):
+        raise DagtestError("A span or a backfill needs both --from and --to.")
     options, (project, file) = Options.of(given), _locate(target)
     session = Session(project)
     warn_if_untested()
@@ -39,20 +42,23 @@ def run_and_show(target: str, *, dag_id: str | None = None, live: bool = False, 
             dag_id = _choose(session.dags_in(file, options), dag_id, target) if file else target
             if record and not session.library.will_record(dag_id, options.recording, may_record=True):
                 raise DagtestError("Nothing was run, since nothing would be recorded.")
-            session.run_dag(dag_id, options)
+            if all(ends):
+                with terminal.progress_bar() as session.progress:
+                    (session.run_backfill if is_backfill else session.run_span)(dag_id, *ends, options)
+            else:
+                session.run_dag(dag_id, options)
         except BdbQuit:
             error = "The debugger ended the run."
         except (BrokenDag, Unsound, RunFailed) as failure:
-            error = str(failure).removeprefix(failure_text(session.runs[-1]) or "" if session.runs else "").lstrip()
-    for run in session.runs:
-        terminal.show(run)
+            error = str(failure).removeprefix(failure_text(*session.runs) or "").lstrip()
+    (terminal.show_span if all(ends) else terminal.show)(session.runs)
     if error:
         print(f"dagtest: {error}", file=sys.stderr)
     if report:
         from dagtest.report.files import write_runs
 
         write_runs(report, f"dagtest run {dag_id}", session.runs, Recorder(session.scrubber, project.root))
-    failed = error is not None or any(map(failure_text, session.runs))
+    failed = error is not None or failure_text(*session.runs) is not None
     (session.library.discard if failed else session.library.keep)()
     gc.freeze()  # Or Python would look through all of Airflow on its way out.
     return int(failed)

@@ -3,23 +3,20 @@
 import gc
 import sys
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import pytest
 
 from dagtest.adapter.lookups import advice_for
-from dagtest.errors import DagtestError, RunFailed
-from dagtest.failures import failure_text
 from dagtest.plugin import reporting
 from dagtest.project import Project
 from dagtest.results import Run, TaskRun
 from dagtest.sandbox.process.output import OwnOutput
 from dagtest.services.http.library import RecordingLibrary
 from dagtest.session.options import Options
-from dagtest.session.session import Session
+from dagtest.session.session import Session, checked
+from dagtest.tracebacks import briefly
 from dagtest.versions import warn_if_untested
-
-T = TypeVar("T")
 
 
 def wake(config: pytest.Config, project: Project) -> None:
@@ -85,22 +82,32 @@ class Fixtures:
     @pytest.fixture
     def run_dag(self) -> Callable[..., Run]:
         """run_dag(dag, **options) runs a DAG, given by id or as an object, and gives its Run."""
-        return _with_brief_errors(lambda dag, **options: self._run(dag, options, None))
+        return briefly(lambda dag, **options: self._run(dag, options, None))
 
     @pytest.fixture
     def run_task(self) -> Callable[..., TaskRun]:
         """run_task(dag, task_id, **options) runs one task and gives its TaskRun. Upstream results come from `stubs`."""
-        return _with_brief_errors(lambda dag, task_id, **options: self._run(dag, options, task_id)[task_id])
+        return briefly(lambda dag, task_id, **options: self._run(dag, options, task_id)[task_id])
+
+    @pytest.fixture
+    def run_span(self) -> Callable[..., list[Run]]:
+        """run_span(dags, start, end, **options) switches DAGs on at `start`, and gives the runs made up to `end`."""
+        return self._run_many(self._session.run_span)
+
+    @pytest.fixture
+    def run_backfill(self) -> Callable[..., list[Run]]:
+        """run_backfill(dag, start, end, **options) gives the runs of a backfill over those logical dates."""
+        return self._run_many(self._session.run_backfill)
 
     @pytest.fixture
     def load_dag(self) -> Callable[..., Any]:
         """load_dag(dag_id, variables=, connections=) gives the DAG, parsed with those values."""
-        return _with_brief_errors(self._session.load_dag)
+        return briefly(self._session.load_dag)
 
     @pytest.fixture
     def services(self) -> "_Services":
         """services[conn_id] is the local stand-in for that connection, filled from fixtures/data/<conn_id>."""
-        return _Services(_with_brief_errors(self._session.service))
+        return _Services(briefly(self._session.service))
 
     @pytest.fixture
     def dag_bag(self) -> Any:
@@ -108,10 +115,13 @@ class Fixtures:
         return self._session.dag_bag()
 
     def _run(self, dag: Any, given: dict[str, Any], only: str | None) -> Run:
-        run = self._session.run_dag(dag, options := Options.of(given), only=only)
-        if options.check and (text := failure_text(run)):
-            raise RunFailed(text)
-        return run
+        return checked([self._session.run_dag(dag, options := Options.of(given), only=only)], options)[0]
+
+    def _run_many(self, play: Callable[..., list[Run]]) -> Callable[..., list[Run]]:
+        def run(dags: Any, start: Any, end: Any, **given: Any) -> list[Run]:
+            return checked(play(dags, start, end, options := Options.of(given)), options)
+
+        return briefly(run)
 
 
 class _Services:
@@ -121,16 +131,3 @@ class _Services:
     def __getitem__(self, conn_id: str) -> Any:
         __tracebackhide__ = True
         return self._open(conn_id)
-
-
-def _with_brief_errors(function: Callable[..., T]) -> Callable[..., T]:
-    """Our errors say all that there is to say, so pytest is shown none of our frames."""
-
-    def call(*args: Any, **options: Any) -> T:
-        __tracebackhide__ = True
-        try:
-            return function(*args, **options)
-        except (DagtestError, RunFailed, pytest.fail.Exception) as error:
-            raise error.with_traceback(None) from None
-
-    return call

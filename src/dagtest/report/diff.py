@@ -62,6 +62,7 @@ def _runs(a: Record, b: Record) -> Iterator[str]:
     old, new = ({**run, "run_type": run["run_type"].replace("dataset", "asset")} for run in (a, b))
     yield from _fields(_RUN_FIELDS, old, new, (a, b))
     yield from _requests(a["requests"], b["requests"], (a, b))
+    yield from _effects(a, b, (a, b))
     yield from _pairs("task", a["tasks"], b["tasks"], partial(_tasks, runs=(a, b)))
 
 
@@ -77,6 +78,7 @@ def _tasks(a: Record, b: Record, runs: Runs) -> Iterator[str]:
     yield from _values("error", errors[0], errors[1])
     yield from _values("emails to", [email["to"] for email in a["emails"]], [email["to"] for email in b["emails"]])
     yield from _requests(a["requests"], b["requests"], runs)
+    yield from _effects(a, b, runs)
 
 
 def _requests(a: list[Record], b: list[Record], runs: Runs) -> Iterator[str]:
@@ -98,6 +100,22 @@ def _requests(a: list[Record], b: list[Record], runs: Runs) -> Iterator[str]:
         bodies = ["" if each["body"] is None else f" {_window(steady(each['body']), 0)}" for each in some]
         texts = Counter(f"{each['method']} {steady(each['url'])}{bodies[at]}" for at, each in enumerate(some))
         yield from (f"{sign} request {text}{f' ({n} times)' if n > 1 else ''}" for text, n in texts.items())
+
+
+def _effects(a: Record, b: Record, runs: Runs) -> Iterator[str]:
+    """A file from before there were effects has none to compare. Requests and emails are compared apart."""
+
+    def named(side: Record) -> dict[str, Record]:
+        effects = [each for each in side["effects"] if each["service"] not in ("http", "email")]
+        return _numbered(
+            [each | {"name": f"{each['service']} {each['action']} {steady(each['target'])}"} for each in effects],
+            "name",
+        )
+
+    if "effects" in a and "effects" in b:
+        yield from _pairs(
+            "effect", named(a), named(b), lambda old, new: _values("detail", old["detail"], new["detail"], runs)
+        )
 
 
 def _fields(names: Iterable[str], a: Record, b: Record, runs: Runs | None, prefix: str = "") -> Iterator[str]:

@@ -47,6 +47,7 @@ class Recorder:
             "started": run.started.isoformat(),
             "elapsed": run.elapsed.total_seconds(),
             "requests": self._plain([request for request in run.requests if request.task_id is None]),
+            "effects": self._plain([effect for effect in run.effects if effect.task_id is None]),
             "shape": dataclasses.asdict(run.shape),
             "tasks": {name: self._task(run.tasks[name]) for name in in_order if name in run.tasks},
         }
@@ -59,6 +60,7 @@ class Recorder:
             "spans": self._plain(task.spans),
             **{name: self._scrubber.data(self._plain(value)) for name, value in raw.items()},
             "requests": self._plain(task.requests),
+            "effects": self._plain(task.effects),
             "error": None if task.error is None else self._text(f"{type(task.error).__name__}: {task.error}"),
             "traceback": self._text(task.traceback),
             "log": self._text(task.log),

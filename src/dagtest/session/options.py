@@ -18,8 +18,10 @@ class Options:
     manual: bool = False
     now: Moment | None = None
     recording: str | None = None
-    stubs: Mapping[str, Any] | None = None
-    fail: Mapping[str, Any] | None = None
+    stubs: Mapping[Any, Any] | None = None
+    fail: Mapping[Any, Any] | None = None
+    events: Mapping[Any, Any] | None = None
+    follow: bool = True
     at: Mapping[Any, Callable[[], object]] | None = None
     check: bool = True
 
@@ -34,12 +36,16 @@ class Options:
         except (TypeError, ValueError) as error:
             raise DagtestError(f"conf reaches a real run as JSON, and this one cannot: {error}") from None
 
+    def refuse(self, caller: str, *names: str) -> None:
+        for name in (name for name in names if getattr(self, name)):
+            raise DagtestError(f"{caller} takes no {name}: the scheduler makes its runs.")
+
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
         known = [field.name for field in fields(cls)]
         for name in sorted(given.keys() - known):
             raise DagtestError(f"A run has no option {name!r}. {did_you_mean(name, known)}")
-        for name in ("variables", "connections", "conf", "stubs", "fail", "at"):
+        for name in ("variables", "connections", "conf", "stubs", "fail", "at", "events"):
             if not isinstance(given.get(name) or {}, Mapping):
                 raise DagtestError(f"{name} takes a dict, not a {type(given[name]).__name__}.")
         return cls(**given)

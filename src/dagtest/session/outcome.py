@@ -23,18 +23,24 @@ def complete_result(run: TrackedRun, overrides: Overrides, project: Project, scr
                 tasks[task_id].output = []
     run.result.state, run.result.order = run.state, [task_id for task_id in run.order if task_id in tasks]
     for ancestor in run.ancestors:
-        ancestor.result.triggered.append(run.result)
+        others = [each for each in ancestor.result.triggered if (each.dag_id, each.run_id) != (run.dag_id, run.run_id)]
+        ancestor.result.triggered = [*others, run.result]
 
 
 def _task(instance: TrackedTask, project: Project, scrub: Callable[[str], str]) -> TaskRun:
     result = instance.result
-    result.state, result.log = instance.state, scrub("".join(instance.log))
+    logs = [scrub("".join(log)) for log in instance.logs]
+    result.state, result.log = instance.state, "".join(logs)
+    for attempt, log in zip(result.attempts, logs, strict=False):
+        attempt.log, attempt.state = log, attempt.state if attempt.ended_at else instance.state
+    for last in result.attempts[-1:]:
+        last.error = (result.error or last.error) if last.state == "failed" else None
     result.output = result.xcoms.get("return_value")
     if result.state != "failed":
-        result.error = None
+        result.error, result.traceback = None, ""
     elif error := result.error:
         advice = advice_for("".join(traceback.format_exception_only(error)), instance.lookups, project)
-        for line in advice:
+        for line in (line for line in advice if line not in getattr(error, "__notes__", ())):
             error.add_note(line)
         cause = [f"Its trigger raised:\n{own_traceback(instance.trigger_error)}"] if instance.trigger_error else []
         result.traceback = scrub("\n".join([own_traceback(error), *cause]))
@@ -53,6 +59,6 @@ def _summed_up(instances: list[TaskRun]) -> TaskRun:
     whole.log = "".join(instance.log for instance in instances)
     for name in ("tries", "ran", "stubbed"):
         setattr(whole, name, max(getattr(instance, name) for instance in instances))
-    for name in ("requests", "effects", "callbacks", "emails"):
+    for name in ("attempts", "requests", "effects", "callbacks", "emails"):
         setattr(whole, name, [each for instance in instances for each in getattr(instance, name)])
     return whole

@@ -8,7 +8,9 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,6 +18,8 @@ from dagtest.adapter import logs
 from dagtest.adapter.lookups import Seen
 from dagtest.adapter.names import is_a
 from dagtest.adapter.structure import shape
+from dagtest.adapter.timetable import Moment
+from dagtest.adapter.tracked import TrackedRun
 from dagtest.errors import BrokenDag, DagtestError, RunFailed, Unsound
 from dagtest.failures import failure_text
 from dagtest.fixtures.values import CONNECTION, VARIABLE, fixture_env, given_env
@@ -36,7 +40,14 @@ from dagtest.session.options import Options
 from dagtest.session.runner import Runner
 from dagtest.session.sandbox import Sandbox
 from dagtest.session.workspace import Workspace
+from dagtest.tracebacks import briefly
 from dagtest.versions import since
+
+
+def checked(runs: list[Run], options: Options) -> list[Run]:
+    if options.check and (text := failure_text(*runs)):
+        raise RunFailed(text)
+    return runs
 
 
 class Session:
@@ -51,6 +62,7 @@ class Session:
         self.scrubber = Scrubber()
         self.asked: Seen = {}  # The variables and connections that the current test has looked up.
         self.live = False  # Whether runs make real requests, with the shell's connections.
+        self.progress: Callable[[int, int], object] = lambda done, total: None  # Is told as a span's runs end.
         self._playback: Playback | None = None
         self._outside_tasks = Caller("")
         self._files: set[Path] = set()
@@ -131,7 +143,20 @@ class Session:
         return [shape(dag, self.project) for _, dag in sorted(self.dag_bag().dags.items())]
 
     def run_dag(self, dag: Any, options: Options, *, only: str | None = None) -> Run:
-        return self._run(dag, options, only, None)[0]
+        return self._play([dag], options, lambda runner: runner.run(dag, only, None))[0][0]
+
+    def run_span(self, dags: Any, start: Moment, end: Moment, options: Options) -> list[Run]:
+        if not (dags := list(dags) if isinstance(dags, list | tuple | set) else [dags]):
+            raise DagtestError("run_span takes a DAG or a list of them, and this list is empty.")
+        return self._play(dags, options, lambda runner: runner.span(dags, start, end), may_record=False)[0]
+
+    def run_backfill(self, dag: Any, start: Moment, end: Moment, options: Options) -> list[Run]:
+        return self._play([dag], options, lambda runner: runner.backfill(dag, start, end), may_record=False)[0]
+
+    def _clear(self, dags: list[Any], options: Options, run: TrackedRun, task_ids: tuple[str, ...]) -> Run:
+        options = replace(options, at=None)  # Those moments have passed.
+        [again], _ = self._play(dags, options, lambda runner: runner.clear(run, task_ids), may_record=False)
+        return checked([again], options)[0]
 
     def dag_test(self, dag: Any, given: dict[str, Any]) -> Any:
         """A test's own `dag.test()`: a manual run, now. As in Airflow, a failed run is returned and not raised."""
@@ -141,38 +166,47 @@ class Session:
         stubs = {task_id: None for task_id in dag.task_dict if pattern and re.fullmatch(pattern, task_id)}
         date, conf = date if isinstance(date, datetime) else now, given.pop("run_conf", None)
         options = Options(conf=conf, logical_date=date, manual=True, now=now, stubs=stubs, check=False)
-        return self._run(dag, options, None, {name: path for name, path in given.items() if name.endswith("_path")})[1]
+        paths = {name: path for name, path in given.items() if name.endswith("_path")}
+        return self._play([dag], options, lambda runner: runner.run(dag, None, paths))[1]
 
-    def _run(self, dag: Any, options: Options, only: str | None, dag_test_options: Any) -> tuple[Run, Any]:
-        """Gives the result and Airflow's DagRun. Timetables and XCom backends are DAG code too, so all is guarded."""
+    def _play(
+        self, dags: list[Any], options: Options, work: Callable[[Runner], list[TrackedRun]], may_record: bool = True
+    ) -> tuple[list[Run], Any]:
+        """Gives the results and Airflow's DagRun. Timetables and XCom backends are DAG code too, so all is guarded."""
         refuse_frozen_time()
         if self._playback:
             raise DagtestError("A run cannot start while a DAG is being parsed or run. Is a `__main__` guard missing?")
-        if not isinstance(dag, str) and not is_a(dag, "DAG"):
+        for dag in (dag for dag in dags if not isinstance(dag, str) and not is_a(dag, "DAG")):
             raise DagtestError(f"A run takes a DAG's id or a DAG, not {dag!r}. Call a `@dag` function to get one.")
-        with self._given(dag if isinstance(dag, str) else dag.dag_id, options) as playback, logs.captured():
+        dag_id = getattr(dags[0], "dag_id", dags[0])
+        with self._given(dag_id, options if may_record else replace(options, check=False)) as playback, logs.captured():
             self.sandbox.startup.verify()
             workspace = Workspace(self.project, self.sandbox, self.modules, self.parser, self._store)
-            runner = Runner(workspace, playback, options, self._outside_tasks)
+            runner = Runner(workspace, playback, options, self._outside_tasks, len(self.runs), self.progress)
             violations: list[str] = []
             try:
                 with self._guarded(playback, runner.caller, violations):
-                    run = runner.run(dag, len(self.runs), only, dag_test_options)
+                    runs = [run.result for run in work(runner)]
             except DagtestError as error:
                 # What the guard has stopped is the likelier cause of a run that cannot move.
                 kind = Unsound if violations else type(error)
                 raise kind("\n\n".join([*violations, self.scrubber.text(str(error))])) from None
-            run.requests[:0], run.unused_replies = self._outside_tasks.requests, playback.unused()
-            run.effects[:0] = self._outside_tasks.effects
-            self.runs.append(run)
+            for each in runner.runs:
+                each.result.play_again = briefly(partial(self._clear, dags, options, each))
+            for first in runs[:1]:
+                first.requests[:0], first.unused_replies = self._outside_tasks.requests, playback.unused()
+                first.effects[:0] = self._outside_tasks.effects
+            led_to = {id(each) for run in runs for each in run.triggered}
+            self.runs += [run for run in runs if id(run) not in led_to]
             # An alert that breaks must not hide the failure that it was to tell of.
-            own_failure = failure_text(run) if runner.a_task_failed_by_itself else None
+            tasks = (task for run in runner.runs for task in run.all_tasks())
+            own_failure = failure_text(*runs) if any(t.state == "failed" and not t.stopped_by for t in tasks) else None
             if violations:
-                unused = None if own_failure else run.unused_note
+                unused = None if own_failure or not runs else runs[0].unused_note
                 raise Unsound("\n\n".join(filter(None, [own_failure, *violations, unused])))
             if runner.executor and (errors := runner.executor.callback_errors):
                 raise RunFailed("\n\n".join(filter(None, [own_failure, self.scrubber.text(str(errors[0]))])))
-            return run, runner.dag_run
+            return runs, runner.dag_run
 
     @contextmanager
     def _given(self, dag_id: str | None, options: Options) -> Iterator[Playback]:

@@ -44,11 +44,11 @@ class Airflow2(BaseAdapter):
             DAG.bulk_write_to_db([dag], session=session)
         self._database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
 
-    def start_scheduler(self, pools: Mapping[str, Pool]) -> tuple[Scheduler, Any]:
+    def start_scheduler(self, pools: Mapping[str, Pool], led_to: Mapping[int, list[int]]) -> tuple[Scheduler, Any]:
         from dagtest.adapter.v2.scheduler import Scheduler2
         from dagtest.adapter.v2.worker import Worker2
 
-        return Scheduler2(self._database, pools), Worker2
+        return Scheduler2(self._database, pools, led_to), Worker2
 
 
 def _keep_connections_open(airflow: Any) -> None:

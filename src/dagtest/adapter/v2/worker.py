@@ -19,9 +19,10 @@ from dagtest.adapter.database import MetadataDatabase
 from dagtest.adapter.rows import load_tis
 from dagtest.adapter.structure import is_mapped_operator
 from dagtest.adapter.tracked import TrackedRun
+from dagtest.adapter.v2.scheduler import CHECK_SLAS
 from dagtest.adapter.v2.shortcuts import SHORTCUTS, Shortcuts
 from dagtest.adapter.worker import Worker, Workers
-from dagtest.patching import Patch, PatchGroup, mends
+from dagtest.patching import Patch, PatchGroup, mends, swapped
 
 _MODULE = "airflow.models.taskinstance"
 _CALLBACK_FOR = {"success": "success", "skipped": "skipped", "up_for_retry": "retry"}
@@ -79,6 +80,12 @@ def _refuse_nan(workers: Workers, store: Any, ti: Any, rendered_fields: Any) -> 
     store(ti=ti, rendered_fields=rendered_fields)
 
 
+@mends({(2,): "airflow.dag_processing.processor:DagFileProcessor._get_dagbag"})
+def _only_this_dag(dag: Any, *_: Any) -> Any:
+    """It would parse the file again, and no mock would reach that."""
+    return SimpleNamespace(get_dag=lambda _: dag)
+
+
 class Worker2(Worker):
     @staticmethod
     def patches(workers: Workers, scheduler: Any, database: MetadataDatabase) -> ExitStack:
@@ -97,7 +104,18 @@ class Worker2(Worker):
             return error
         return None
 
+    def _check_slas(self) -> None:
+        from airflow.dag_processing.processor import DagFileProcessor
+
+        dag = self.run.dag
+        callbacks = self.watched(dag.sla_miss_callback, "sla_miss_callback")
+        with _only_this_dag.apply(dag), swapped(dag, sla_miss_callback=callbacks):
+            DagFileProcessor.manage_slas(dag.fileloc, dag.dag_id)
+
     def run_callbacks(self, request: Any) -> None:
+        if request is CHECK_SLAS:
+            self._check_slas()
+            return
         with create_session() as session:
             if self.task:
                 ti = load_tis([self.task], session)[self.task]
@@ -121,6 +139,8 @@ class Worker2(Worker):
     @staticmethod
     def read_xcoms(run: TrackedRun) -> None:
         results = {(each.task_id, each.result.map_index): each.result for each in run.all_tasks()}
+        for result in results.values():
+            result.xcoms = {}
         with create_session() as session:
             columns = session.query(XCom.task_id, XCom.map_index, XCom.key, XCom.value)
             for row in columns.filter(XCom.dag_run_id == run.id):

@@ -58,8 +58,8 @@ class Airflow3(BaseAdapter):
             for table in ("dag_schedule_asset_reference", "dag_schedule_asset_alias_reference"):
                 self._database.own.execute(f"UPDATE {table} SET created_at = '1970-01-01 00:00:00.000000'")
 
-    def start_scheduler(self, pools: Mapping[str, Pool]) -> tuple[Scheduler, Any]:
+    def start_scheduler(self, pools: Mapping[str, Pool], led_to: Mapping[int, list[int]]) -> tuple[Scheduler, Any]:
         from dagtest.adapter.v3.scheduler import Scheduler3
         from dagtest.adapter.v3.worker import Worker3
 
-        return Scheduler3(self._database, pools), Worker3
+        return Scheduler3(self._database, pools, led_to), Worker3

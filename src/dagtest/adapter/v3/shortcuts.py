@@ -92,6 +92,6 @@ def _known_xcom(run: TrackedRun, message: Any) -> Any:
         return None
     if run.xcoms_are_known and (message.dag_id, message.run_id) == (run.dag_id, run.run_id):
         for task in islice(run.tasks.get(message.task_id, {}).values(), 1):
-            if task.is_plain and task.state == "success" and (text := task.result.xcoms.get(message.key)):
+            if task.is_plain and task.state == "success" and (text := task.pushed.get(message.key)):
                 return XComResult.model_construct(key=message.key, value=json.loads(text))
     return None

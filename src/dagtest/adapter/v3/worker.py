@@ -21,7 +21,7 @@ from dagtest.adapter.names import is_a, moved
 from dagtest.adapter.rows import load_dag_run, load_tis
 from dagtest.adapter.serving import is_serving, serving
 from dagtest.adapter.tracked import TrackedRun
-from dagtest.adapter.v3 import api
+from dagtest.adapter.v3 import api, deadlines
 from dagtest.adapter.v3.channel import BUNDLE, SUPERVISOR, TASK_RUNNER, IdleChannel, supervisor_class
 from dagtest.adapter.v3.shortcuts import Shortcuts
 from dagtest.adapter.worker import Worker, Workers
@@ -79,14 +79,14 @@ def _hear_message(workers: Workers, shortcuts: Shortcuts, send: Any, channel: An
 
 
 def _note_xcom(worker: Worker, message: Any) -> None:
-    """Keep a task's XComs as JSON text in its result, until `read_xcoms`."""
+    """Keep a task's XComs as JSON text, until `read_xcoms`."""
     task, run = worker.task, worker.run
     if not task or (message.dag_id, message.run_id, message.task_id) != (run.dag_id, run.run_id, task.task_id):
         run.xcoms_are_known = False
     elif is_a(message, "SetXCom"):
-        task.result.xcoms[message.key] = json.dumps(message.value)
+        task.pushed[message.key] = json.dumps(message.value)
     else:
-        task.result.xcoms.pop(message.key, None)
+        task.pushed.pop(message.key, None)
 
 
 class _BarredSessions:
@@ -151,6 +151,10 @@ class Worker3(Worker):
             return error
 
     def run_callbacks(self, request: Any) -> None:
+        if isinstance(request, deadlines.Missed):
+            for call in self.watched(deadlines.call_back, "deadline"):
+                call(request, lambda kind, path: self.workers.refuse_unimportable(kind, path, self.run))
+            return
         from airflow.dag_processing import processor
 
         dag, bag = self.run.dag, SimpleNamespace(dags={self.run.dag_id: self.run.dag})
@@ -193,16 +197,17 @@ class Worker3(Worker):
             Trigger.submit_event(trigger_id, event)
         place = {"dag_id": self.run.dag_id, "run_id": self.run.run_id, "task_id": result.task_id}
         for key in getattr(event, "xcoms", None) or ():
-            result.xcoms.pop(key, None)
+            self.task.pushed.pop(key, None)
             pushed = IdleChannel().send(comms.GetXCom(key=key, map_index=result.map_index, **place))
-            result.xcoms[key] = json.dumps(pushed.value)
+            self.task.pushed[key] = json.dumps(pushed.value)
         for request in requests:
             self.run_callbacks(request)
 
     @staticmethod
     def read_xcoms(run: TrackedRun) -> None:
-        for xcoms in (task.result.xcoms for task in run.all_tasks()):
-            for key, text in xcoms.items():
+        for task in run.all_tasks():
+            task.result.xcoms = xcoms = {}
+            for key, text in task.pushed.items():
                 xcoms[key] = value = json.loads(text)
                 with suppress(ImportError):  # Its class is not allowed. A task that pulls it fails, and says so.
                     xcoms[key] = XCom.deserialize_value(SimpleNamespace(key=key, value=value))

@@ -114,7 +114,10 @@ class Clock:
         return real_monotonic() - self._monotonic_origin if self.real else self._seconds
 
     def now(self) -> datetime:
-        return datetime.fromtimestamp(self._origin + self.seconds, UTC)
+        return self.moment_at(self.seconds)
+
+    def moment_at(self, seconds: float) -> datetime:
+        return datetime.fromtimestamp(self._origin + seconds, UTC)
 
     def seconds_at(self, moment: datetime) -> float:
         return moment.timestamp() - self._origin

@@ -100,6 +100,13 @@ class Fibers:
     def wake_next(self) -> None:
         self._give_turn(heapq.heappop(self._sleeping)[2])
 
+    def wake_of(self, fiber: Fiber) -> float:
+        return next(due for due, _, each in self._sleeping if each is fiber)
+
+    def move_wake(self, fiber: Fiber, due: float) -> None:
+        self._sleeping = [(due if each is fiber else when, number, each) for when, number, each in self._sleeping]
+        heapq.heapify(self._sleeping)
+
     def kill(self, fiber: Fiber) -> None:
         fiber.killed = True
         for _ in range(100):
