@@ -48,6 +48,10 @@ def dag_of(function, dag_options=None, **task_options):
     return dag
 
 
+def nothing():
+    pass
+
+
 def done(task_id="done", **options):
     return task(task_id=task_id, **options)(lambda *_: task_id)
 

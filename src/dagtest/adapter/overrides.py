@@ -14,6 +14,10 @@ from dagtest.patching import mends
 from dagtest.results import TaskRun
 
 
+class EmptyStub(DagtestError):
+    pass
+
+
 @dataclass
 class Overrides:
     """For one DAG, by task id."""
@@ -29,14 +33,17 @@ class Overrides:
             overrides._narrow_to(dag, only, any(each.tasks == only for each in stubs.entries))
         return overrides
 
-    def apply(self, task: Any, result: TaskRun, context: Any) -> None:
-        """Change this try's copy of `task` to do what the test has decided, and note what that is."""
+    def apply(self, task: Any, result: TaskRun, context: Any, *, may_feed: bool) -> None:
+        """Change this try's copy of `task` to do what the test has decided, and note what that is.
+
+        `may_feed` says whether any task of the DAG expands over a result.
+        """
         error, stubs = self._planned_error(result), self.stubs.get(task.task_id, {})
         if error is not None and not isinstance(error, AfterWork):
             _replace_execute.apply(partial(_raise, error), to=task)
         elif result.map_index in stubs or None in stubs:
             result.stubbed, value = True, stubs.get(result.map_index, stubs.get(None))
-            self._stub(task, partial(value, context) if callable(value) else lambda: value)
+            self._stub(task, partial(_result_of_stub, task, value, context, may_feed and result.map_index < 0))
         else:
             result.ran = True
 
@@ -50,16 +57,6 @@ class Overrides:
         if isinstance(errors, list | tuple):
             return errors[result.tries - 1] if result.tries <= len(errors) else None
         return errors
-
-    def refuse_empty_stub(self, task: Any, output: Any) -> None:
-        """Airflow's own error would blame the DAG."""
-        if output is None and not list(task.iter_mapped_task_groups()) and not is_mapped_operator(task):
-            for user in task.dag.tasks:
-                if task.task_id in (source.task_id for source in _expansion_sources(user)):
-                    raise DagtestError(
-                        f"The stub of {task.task_id!r} gives None, and {user.task_id!r} expands over that, so it "
-                        f"needs a list: stubs={{{task.task_id!r}: [...]}}."
-                    )
 
     def _stub(self, task: Any, value: Callable[[], Any]) -> None:
         if self.only_feeds(task.task_id) or not is_a(task, *SHORT_CIRCUITS, *BRANCHES):
@@ -150,6 +147,18 @@ def _gives(value: Callable[[], Any], *_: Any) -> Any:
 
 _STUB_DECISION = mends(moved_target("ShortCircuitOperator.execute_callable"))(_gives)
 _NO_ARGUMENTS = mends(moved_target("ShortCircuitOperator.determine_kwargs"))(_gives)
+
+
+def _result_of_stub(task: Any, value: Any, context: Any, may_feed: bool) -> Any:
+    output = value(context) if callable(value) else value
+    if output is None and may_feed:
+        # Airflow's own error would blame the DAG.
+        for user in (each for each in task.dag.tasks if task.task_id in (s.task_id for s in _expansion_sources(each))):
+            raise EmptyStub(
+                f"The stub of {task.task_id!r} gives None, and {user.task_id!r} expands over that, so it needs a "
+                f"list: stubs={{{task.task_id!r}: [...]}}."
+            )
+    return output
 
 
 def _raise(error: Any, context: Any) -> None:

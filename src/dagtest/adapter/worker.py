@@ -16,12 +16,12 @@ from airflow.utils.session import create_session
 
 from dagtest.adapter.database import MetadataDatabase
 from dagtest.adapter.names import is_a, moved, moved_target
-from dagtest.adapter.overrides import Overrides
+from dagtest.adapter.overrides import EmptyStub, Overrides
 from dagtest.adapter.rows import load_tis
 from dagtest.adapter.serving import serving
 from dagtest.adapter.structure import SHORT_CIRCUITS, ways_out
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
-from dagtest.errors import DagtestError, RunFailed
+from dagtest.errors import RunFailed
 from dagtest.patching import mends, skips
 from dagtest.results import TaskRun
 from dagtest.sandbox.guard import Caller, current_guard
@@ -132,7 +132,9 @@ class Worker(ABC):
     def stop_run_if_meant(self, error: BaseException | None) -> None:
         """Airflow takes Ctrl-C, `pytest.fail` and quitting the debugger for ordinary task failures."""
         from_pytest = type(error).__module__ in ("builtins", "_pytest.outcomes")
-        if (from_pytest and is_a(error, "OutcomeException", "Exit")) or isinstance(error, KeyboardInterrupt | BdbQuit):
+        if (from_pytest and is_a(error, "OutcomeException", "Exit")) or isinstance(
+            error, KeyboardInterrupt | BdbQuit | EmptyStub
+        ):
             self.workers.fibers.fatal = error
 
     def execute(self, operator: Any, context: Any, proceed: Callable[[], Any]) -> Any:
@@ -144,7 +146,7 @@ class Worker(ABC):
             object.__setattr__(operator, "python_callable", mock)
         if not self.run.has_mapped_tasks:
             _NO_DEPENDANTS.apply(to=operator)
-        self.overrides.apply(operator, result, context)
+        self.overrides.apply(operator, result, context, may_feed=self.run.has_mapped_tasks)
         if is_a(operator, "ExternalTaskSensor"):
             _note_awaited_dates.apply(self.task, to=operator)
         if ways := ways_out(operator):
@@ -159,11 +161,6 @@ class Worker(ABC):
             if self.task.stopped_by:  # The guard would stop each retry too.
                 raise AirflowFailException(str(error)) from error
             raise
-        if result.stubbed and self.run.has_mapped_tasks:
-            try:
-                self.overrides.refuse_empty_stub(self.task.operator, output)
-            except DagtestError as error:
-                self.workers.fibers.fatal = error
         return output
 
     def watched(self, callbacks: Any, kind: str) -> list[Callable[..., Any]]:

@@ -38,6 +38,7 @@ def miss(run: TrackedRun) -> list[Missed]:
 
 def call_back(missed: Missed, refuse_unimportable: Callable[[Any, str], None]) -> None:
     """Airflow turns the callback's error into text. This raises it."""
+    log = structlog.get_logger("airflow.task")
     if stored := missed.trigger:
         kwargs = {name: moved("smart_decode_trigger_kwargs")(value) for name, value in stored.kwargs.items()}
         refuse_unimportable(pkgutil.resolve_name(kwargs["callback_path"]), kwargs["callback_path"])
@@ -47,11 +48,12 @@ def call_back(missed: Missed, refuse_unimportable: Callable[[Any, str], None]) -
         from airflow.sdk.execution_time.callback_supervisor import execute_callback
 
         path, kwargs = missed.data["path"], missed.data["kwargs"]
-        went_well, error = execute_callback(path, kwargs, None, None, structlog.get_logger())
+        encoding = [missed.data.get("kwargs_encoding")] * since(3, 4)
+        went_well, error = execute_callback(path, kwargs, None, None, log, *encoding)
     else:
         from airflow.executors.workloads.callback import execute_callback_workload
 
-        went_well, error = execute_callback_workload(SimpleNamespace(data=missed.data, id=""), structlog.get_logger())
+        went_well, error = execute_callback_workload(SimpleNamespace(data=missed.data, id=""), log)
     if not went_well:
         raise RuntimeError(error)
 
