@@ -165,7 +165,7 @@ def test_urllib3_future_records_and_replays(tmp_path):
     [patch, *_] = (
         each for each in REGISTRY if each.targets == "urllib3.connectionpool:HTTPConnectionPool._make_request"
     )
-    with patch.apply(Session.current.sandbox.http, to=FuturePool):
+    with patch.apply(Session.current.sandbox.services.http, to=FuturePool):
         with dag_code(tmp_path, "missing"):
             assert ask(FuturePool()) == (201, "/echo?a=1", b"ab")
         with dag_code(tmp_path) as replay:

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import subprocess
 import sys
 import time
 from datetime import UTC, datetime, timedelta
@@ -126,19 +127,21 @@ def test_a_large_file_goes_in_parts_and_threads_as_one_effect(repo, lake):
 
 
 def test_pandas_and_object_storage_paths(repo, lake):
-    def convert():
+    def convert(idle):
         import pandas as pd
 
         path = sys.modules["airflow.sdk"] if AIRFLOW_3 else __import__("airflow.io.path", fromlist=["*"])
         began = time.time()
-        pd.read_csv("s3://raw/orders/1.csv").to_json("s3://clean/1.json", orient="records")
+        pd.read_csv("s3://raw/orders/1.csv").to_parquet("s3://raw/1.parquet")
+        subprocess.run(["/bin/sleep", idle], check=True)  # fsspec's thread must not take this for a wait.
+        pd.read_parquet("s3://raw/1.parquet").to_json("s3://clean/1.json", orient="records")
         time.sleep(60)
         folder = path.ObjectStoragePath("s3://lake@clean/")
         (folder / "copy").write_bytes((folder / "1.json").read_bytes())
         return sorted(each.name for each in folder.iterdir()), time.time() - began < 100
 
-    for _ in range(2):  # The second run meets the first one's thread and caches.
-        assert list(repo.run(dag_of(convert))["it"].output) == [["1.json", "copy"], True]
+    for idle in ("2.5", "0"):  # The second run meets the first one's thread and caches.
+        assert list(repo.run(dag_of(lambda idle=idle: convert(idle)))["it"].output) == [["1.json", "copy"], True]
         assert repo.session.service("lake").read("clean/copy") == b'[{"id":1,"total":10}]'
         repo.next_test()
 

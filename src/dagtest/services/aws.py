@@ -27,10 +27,10 @@ _SIGNED_FOR = re.compile(r"Credential=[^/]*/\d{8}/([^/]*)/([^/]+)/aws4_request")
 _S3_HOST = re.compile(r"(?:(.+)\.)?s3(?:[.-](?!control)[\w-]+)*\.amazonaws\.com(?:\.cn)?")
 _USERS_OWN_SERVERS = ("execute-api", "es", "aoss", "appsync", "neptune-db")  # Only a recording knows their replies.
 # moto would run these in Docker, or report success with nothing done.
-_SERVICES_THAT_RUN_CODE = ("lambda", "batch", "cloudformation", "textract", "rekognition", "timestream")
+_SERVICES_THAT_RUN_CODE = ("lambda", "batch", "cloudformation", "emr-serverless", "textract", "rekognition", "timestream")
 _RUNS_CODE = re.compile(
     r"(?!(Start|Run)(Instances|DB))(Start|Run|Invoke|Submit|Converse|Detect|(Batch)?Execute|AddJobFlowSteps|SendCommand"
-    r"|Create\w*(?<!^Create)Job$)"
+    r"|ImportTable|Create\w+Job$)"
 )
 _READS = re.compile(r"(Batch)?(Get|List|Describe|Query|Scan|Receive|Filter|Search|Decrypt)")
 _asked_of_moto = contextvars.ContextVar[list[str] | None]("asked_of_moto", default=None)
@@ -46,6 +46,7 @@ class Aws(Service):
         self._config: Any = None
         _call_action.apply_on_import()
         _create_loader.apply_on_import({})
+        _open_parquet.apply_on_import(self)
 
     def open(self, connection: Connection) -> "Aws":
         with self._s3():
@@ -114,7 +115,7 @@ class Aws(Service):
             is_sent, is_deleted = operation.startswith(("Send", "Publish")), operation.startswith("Delete")
             action = "read" if _READS.match(operation) else "send" if is_sent else "delete" if is_deleted else "write"
             note_effect(service, action, operation)
-        elif re.search(rb"(?i)NotFound|NotExist|NonExistent|NoSuch", reply.body):
+        elif re.search(rb"(?i)NotFound|NotExist|NonExistent|NoSuch|MessageRejected", reply.body):
             hint = rb"\g<0>[The aws stand-in starts empty: create this in the test.] "
             reply.body = re.sub(rb'"[Mm]essage": *"|<Message>', hint, reply.body, count=1)
         return reply
@@ -229,6 +230,14 @@ def _call_action(call: Callable[[Any], Any], response: Any) -> Any:
         if _RUNS_CODE.match(asked[-1]) and asked[0] != "dynamodb":
             raise NotImplementedError
     return call(response)
+
+
+@mends("pandas.io.parquet:_get_path_or_handle")
+def _open_parquet(aws: Aws, find: Callable[..., Any], path: Any, *args: Any, **options: Any) -> Any:
+    """With no storage options pandas takes pyarrow's S3 client, which is written in C++ and passes the stand-in by."""
+    if aws.connections and aws.is_asked and str(path).startswith("s3://"):
+        options["storage_options"] = options.get("storage_options") or {}
+    return find(path, *args, **options)
 
 
 @speeds_up("botocore.session:create_loader")

@@ -10,6 +10,7 @@ from typing import Any
 from dagtest.fixtures.exchange import Reply, Sent
 from dagtest.patching import Patch, PatchGroup, mends
 from dagtest.sandbox.guard import Guard, current_guard
+from dagtest.sandbox.own_work import unguarded
 from dagtest.services.http.call import Call, OwnCall
 from dagtest.services.http.playback import Playback
 from dagtest.services.service import Service
@@ -95,6 +96,20 @@ def _aiohttp_request(http: HttpService, send: Any, session: Any, *args: Any, **o
     if http.open_call():
         return _vcr().send_aiohttp(http.open_call, session, send.__get__(session), *args, **options)
     return send(session, *args, **options)
+
+
+@mends("fsspec.asyn:get_loop", _CLIENTS)
+def _fsspec_loop(http: HttpService, get_loop: Callable[[], Any]) -> Any:
+    """s3fs and its like share a loop on a thread. Asleep on the run's clock, it would not hear of the next request."""
+    with _on_the_real_clock.apply():
+        return get_loop()
+
+
+@mends("asyncio:new_event_loop")
+def _on_the_real_clock(new_loop: Callable[[], Any]) -> Any:
+    """Only the loop is made as dagtest's own. Its thread is DAG code."""
+    with unguarded():
+        return new_loop()
 
 
 @mends("responses:RequestsMock._on_request", _CLIENTS)
