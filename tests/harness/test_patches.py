@@ -49,6 +49,7 @@ assert http.client.HTTPConnection("host").host == "host"
 """
 # The tests of the guard use stand-ins for these.
 OPTIONAL = {"MySQLdb", "mysql", "pymssql", "pyodbc", "confluent_kafka", "psycopg", "httpx2", "grpc"}
+OPTIONAL |= {"airflow", "asyncpg", "asyncssh", "fakesnow", "moto", "pandas", "paramiko", "snowflake"}  # tests/services
 OPTIONAL |= {"pyarrow", "polars", "duckdb", "urllib3", "urllib3_future"}
 
 

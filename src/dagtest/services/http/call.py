@@ -1,5 +1,6 @@
 """One HTTP request of DAG code: whether it is replayed, let out or refused."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -88,6 +89,16 @@ class Call:
 
             return call
 
+        def chunk(read: Any, size: int) -> bytes:
+            """urllib3 1 reads chunks past `read`, each with a line end of its own, and closes after the last."""
+            piece: bytes = read(size)
+            chunks.extend(piece if piece != b"\r\n" and len(chunks) <= _MOST_OVERHEARD else b"")
+            return piece
+
+        if not self.is_recorded and getattr(response, "chunked", False) and hasattr(response, "_safe_read"):
+            chunks, close = bytearray(), response.close
+            response._safe_read = functools.partial(chunk, response._safe_read)
+            response.close = lambda: (hear(bytes(chunks)), chunks.clear(), close())[-1]
         if not self.is_recorded:
             scrubber.headers([*response.headers.items()], learn=True)
             hear(getattr(response, "_body", None))  # urllib3 may have read it already.
