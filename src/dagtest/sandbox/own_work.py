@@ -8,12 +8,13 @@ from contextlib import contextmanager
 
 own_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 own_processes: set[int] = set()
+own_sockets: set[str] = set()  # The paths at which stand-ins listen. DAG code may connect to them.
 busy: list[None] = []  # Not empty during own work, which must not move the run's clock.
-_is_own_work = contextvars.ContextVar("is_own_work", default=False)
+_is_own_work = contextvars.ContextVar[bool | None]("is_own_work", default=None)
 
 
 def is_own_work() -> bool:
-    return _is_own_work.get() or threading.current_thread() in own_threads
+    return threading.current_thread() in own_threads if (said := _is_own_work.get()) is None else said
 
 
 @contextmanager
@@ -25,4 +26,14 @@ def unguarded() -> Iterator[None]:
         yield
     finally:
         busy.pop()
+        _is_own_work.reset(token)
+
+
+@contextmanager
+def for_dag_code() -> Iterator[None]:
+    """In a stand-in's thread that a run's client has caused, note effects and refusals as those of the running task."""
+    token = _is_own_work.set(False)
+    try:
+        yield
+    finally:
         _is_own_work.reset(token)

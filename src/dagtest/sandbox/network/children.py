@@ -23,6 +23,7 @@ from dagtest.sandbox.files.home import child_defaults
 from dagtest.sandbox.guard import Guard, current_guard
 from dagtest.sandbox.hosts import is_own_name, show
 from dagtest.sandbox.network import seccomp
+from dagtest.sandbox.own_work import own_sockets
 
 Environ = dict[str, str]
 _PROXIES = ["http_proxy", "https_proxy", "all_proxy", "ftp_proxy", "grpc_proxy"]
@@ -116,7 +117,7 @@ class ChildWatcher:
             address = "an address that could not be read", None
         is_lookup = address is not None and address[1] == _DNS_PORT
         is_needed = address == self._proxy_address or (is_lookup and self._allowed.names)  # To find allowed hosts.
-        if address is None or is_needed or self._allowed.may_reach(*address):
+        if address is None or is_needed or address[0] in own_sockets or self._allowed.may_reach(*address):
             question.allow()
         elif is_lookup and question.is_connect:
             self._selector.register(question.divert(), selectors.EVENT_READ, self._refuse_lookup)

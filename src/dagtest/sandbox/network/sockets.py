@@ -10,12 +10,16 @@ from urllib.parse import urlsplit
 
 from dagtest.patching import PatchGroup, mends
 from dagtest.sandbox.guard import Guard, network_guard
+from dagtest.sandbox.own_work import own_sockets
 
 Address = tuple[str, int | None]
 
 _SENDS = frozenset({"socket.connect", "socket.sendto", "socket.sendmsg"})
 _EVENTS = _SENDS | {"socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr"}
 GUARD_SOCKETS = PatchGroup()
+
+postgres_diversions: list[Callable[[str, int | None], str | None]] = []
+"""Each gives the folder of the socket that stands in for a host and port, if it has one."""
 
 
 def audit(event: str, args: tuple[Any, ...]) -> None:
@@ -30,7 +34,7 @@ def audit(event: str, args: tuple[Any, ...]) -> None:
 def _check(guard: Guard, sock: socket.socket, address: Any) -> None:
     if sock.family in (socket.AF_INET, socket.AF_INET6) and isinstance(address, tuple):
         guard.check_connection(os.fsdecode(address[0]), address[1])
-    elif sock.family == socket.AF_UNIX and address:
+    elif sock.family == socket.AF_UNIX and address and os.fsdecode(address) not in own_sockets:
         path = os.fsdecode(address)
         guard.check_connection("@" + path[1:] if path[0] == "\0" else os.path.abspath(path), None)  # noqa: PTH100
 
@@ -78,13 +82,33 @@ def _libpq(given: dict[str, Any]) -> Iterator[Address]:
         yield (host, port) if host[:1] not in "/" else (f"{host or '/var/run/postgresql'}/.s.PGSQL.{port}", None)
 
 
-def _psycopg2(dsn: str, *args: Any, **options: Any) -> Iterator[Address]:
-    return _libpq(sys.modules["psycopg2.extensions"].parse_dsn(dsn))
+def _divert_or_check(given: dict[str, Any], driver: str) -> dict[str, str]:
+    """The settings that lead to a stand-in. With none for it, the guard decides."""
+    for host, port in _libpq(given):
+        if folder := next(filter(None, (divert(host, port) for divert in postgres_diversions)), None):
+            unsecured: dict[str, str] = {name: "disable" for name in ("channel_binding", "gssencmode") if name in given}
+            return {"host": folder, "hostaddr": "", "port": str(port), **unsecured}
+        if guard := network_guard():
+            guard.check_connection(host, port, through=driver)
+    return {}
 
 
-def _psycopg(conninfo: str = "", **options: Any) -> Iterator[Address]:
-    given = {name: options[name] for name in ("host", "hostaddr", "port", "service") if options.get(name)}
-    return _libpq(sys.modules["psycopg.conninfo"].conninfo_to_dict(conninfo) | given)
+@mends("psycopg2:_connect", GUARD_SOCKETS)
+def _connect_psycopg2(connect: Callable[..., Any], dsn: str, *args: Any, **options: Any) -> Any:
+    """This driver opens its sockets in C, where Python does not see them."""
+    extensions = sys.modules["psycopg2.extensions"]
+    if changes := _divert_or_check(extensions.parse_dsn(dsn), "psycopg2"):
+        dsn = extensions.make_dsn(dsn, **changes)
+    return connect(dsn, *args, **options)
+
+
+def _guard_psycopg(target: str) -> None:
+    @mends(target, GUARD_SOCKETS)
+    def connect(connect: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+        """This driver opens its sockets in C, where Python does not see them."""
+        conninfo = next((each for each in args if isinstance(each, str)), options.get("conninfo", ""))
+        given = sys.modules["psycopg.conninfo"].conninfo_to_dict(conninfo) | {k: v for k, v in options.items() if v}
+        return connect(*args, **options | _divert_or_check(given, "psycopg"))
 
 
 def _grpc(target: str, *args: Any, **options: Any) -> Iterator[Address]:
@@ -113,8 +137,8 @@ def _kafka(config: dict[str, Any] | None = None, *args: Any, **options: Any) -> 
     yield from (_host_and_port(each.rpartition("://")[2], 9092) for each in servers.split(",") if each)
 
 
-_guard_driver(_psycopg2, "psycopg2:_connect")
-_guard_driver(_psycopg, "psycopg:connect", "psycopg:Connection.connect", "psycopg:AsyncConnection.connect")
+for _owner in ("", "Connection.", "AsyncConnection."):
+    _guard_psycopg(f"psycopg:{_owner}connect")
 _guard_driver(_grpc, "grpc._channel:Channel.__init__", "grpc.aio._channel:Channel.__init__")
 _guard_driver(_mysql, "MySQLdb.connections:Connection.__init__")
 _guard_driver(_mysql, "mysql.connector.connection_cext:CMySQLConnection.connect")

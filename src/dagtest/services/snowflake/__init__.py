@@ -1,0 +1,194 @@
+"""Snowflake: fakesnow, which translates each statement for DuckDB."""
+
+import functools
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from dagtest.errors import DagtestError
+from dagtest.fixtures.exchange import Reply, Sent
+from dagtest.patching import PatchGroup, mends, swapped
+from dagtest.sandbox.guard import current_guard, note_effect
+from dagtest.sandbox.own_work import unguarded
+from dagtest.services.service import Connection, refusal
+from dagtest.services.snowflake import dialect
+from dagtest.services.snowflake.database import SnowflakeDatabase, new_account, open_session
+from dagtest.services.sql.service import SqlService, when_task_ends
+from dagtest.services.sql.statements import split
+
+_CLIENTS = PatchGroup()
+_KEY_FIELDS = ("private_key_file", "private_key_content")
+
+
+def _field(connection: Connection, name: str) -> str:
+    return str(connection.extra.get(name) or connection.extra.get(f"extra__snowflake__{name}") or "")
+
+
+def _account(name: object) -> str:
+    return str(name or "").lower().partition(".")[0]  # The rest is its region.
+
+
+class Snowflake(SqlService):
+    dialect, needs = "snowflake", ("fakesnow",)
+
+    def start(self) -> None:
+        self._accounts: dict[str, Any] = {}
+        self._opened: dict[str, SnowflakeDatabase] = {}
+        self._filled: set[tuple[str, ...]] = set()
+        _CLIENTS.apply(self, on_import=True)
+
+    def key(self, connection: Connection) -> tuple[str, str, str]:
+        """Fixtures are run in their connection's schema. The schemas of an account all see each other."""
+        return (
+            _account(_field(connection, "account")),
+            _field(connection, "database").upper(),
+            (connection.schema or "").upper(),
+        )
+
+    def open(self, connection: Connection) -> SnowflakeDatabase:
+        self.require_extra()
+        account = self.key(connection)[0]
+        with unguarded():
+            self._accounts[account] = self._accounts.get(account) or new_account()
+            for each in (each for each in self.connections if self.key(each)[0] == account):
+                if each.conn_id not in self._opened:
+                    session = open_session(self._accounts[account], *self.key(each)[1:])
+                    self._opened[each.conn_id] = session.stand_in = database = SnowflakeDatabase(each.conn_id, session)
+                    if self.key(each) not in self._filled:
+                        self._fill(database, self.key(each))
+        return self._opened[connection.conn_id]
+
+    def _fill(self, database: SnowflakeDatabase, key: tuple[str, str, str]) -> None:
+        self._filled.add(key)
+        try:
+            with swapped(self.surroundings, now=lambda: None):  # The real clock, whichever run needs them first.
+                database.seed(self.seed_files(key))
+        except BaseException:
+            self.reset()  # So that a retry does not find half of the data.
+            raise
+
+    def reset(self) -> None:
+        for account in self._accounts.values():
+            account.duck_conn.close()
+        self._accounts, self._opened, self._filled = {}, {}, set()
+
+    def snapshot(self) -> dict[str, Any]:
+        databases = {
+            self.key(each)[0]: self._opened[each.conn_id] for each in self.connections if each.conn_id in self._opened
+        }
+        return {
+            f"{account}/{table}": rows for account, each in databases.items() for table, rows in each.snapshot().items()
+        }
+
+    def answer(self, request: Sent) -> Reply | None:
+        endpoints = [_field(each, "token_endpoint") for each in self.connections]
+        if request.url in endpoints or request.url.endswith(".snowflakecomputing.com/oauth/token-request"):
+            return Reply(200, body=b'{"access_token": "made-up-for-the-stand-in", "expires_in": 600}')
+        if ".snowflakecomputing.com/api/" in request.url:
+            raise refusal(
+                "The snowflake stand-in serves the connector, not the REST APIs. Record them, or use `stubs`."
+            )
+        return None
+
+    def _serving(self, account: object, database: object = None) -> Connection | None:
+        own = [each for each in self.connections if self.key(each)[0] == _account(account)]
+        own.sort(key=lambda each: (self.key(each)[1] != str(database).upper(), not self.data_folder(each)))
+        for each in own[: self.is_asked]:
+            address = ".".join(
+                filter(None, [_field(each, "account"), _field(each, "region"), "snowflakecomputing.com"])
+            )
+            if not self.is_allowed(_field(each, "host") or address, int(_field(each, "port") or 443)):
+                return each
+        return None
+
+    @mends("snowflake.connector:SnowflakeConnection", _CLIENTS)
+    def _connect(self, connect: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Every way to connect ends here, also a `connect` that was imported long ago."""
+        if not (connection := self._serving(options.get("account"), options.get("database"))):
+            return connect(*args, **options)
+        if (guard := current_guard()) and guard.is_forked:
+            raise refusal("The snowflake stand-in cannot serve a forked process. Use threads, or give the task a stub.")
+        try:
+            database = self.open(connection)
+        except DagtestError as error:
+            raise refusal(str(error)) from None
+        with unguarded():
+            session = open_session(self._accounts[self.key(connection)[0]], **options)
+        session.stand_in = database
+        when_task_ends(session.close)
+        return session
+
+    @mends("airflow.providers.snowflake.hooks.snowflake:SnowflakeHook._get_field", _CLIENTS)
+    def _hide_key(self, read: Callable[..., Any], hook: Any, extra: Any, name: str) -> Any:
+        """The stand-in needs no key, so the deployment's key file need not be here."""
+        is_needless = name in _KEY_FIELDS and not hasattr(hook, "execute_query")  # The SQL API signs with it.
+        return None if is_needless and self._serving(read(hook, extra, "account")) else read(hook, extra, name)
+
+    @mends("snowflake.connector.pandas_tools:write_pandas", _CLIENTS)
+    def _write_pandas(
+        self, write: Callable[..., Any], conn: Any, df: Any, table_name: str, *args: Any, **options: Any
+    ) -> Any:
+        """It would upload files to a stage."""
+        if not hasattr(conn, "stand_in"):
+            return write(conn, df, table_name, *args, **options)
+        from fakesnow.pandas_tools import write_pandas
+
+        note_effect(self.dialect, "write", table_name, sql=f"COPY INTO {table_name}")
+        return self._guarded(
+            conn, f"copy into {table_name}", lambda: write_pandas(conn, df, table_name, *args, **options)
+        )
+
+    @mends("fakesnow.cursor:FakeSnowflakeCursor.execute", _CLIENTS)
+    def _execute(self, execute: Callable[..., Any], cursor: Any, command: str, *args: Any, **options: Any) -> Any:
+        """Each statement is an effect, and reads the run's clock."""
+        session = cursor._conn
+        if not hasattr(session, "stand_in"):
+            return execute(cursor, command, *args, **options)
+        statements = list(split(command, self.dialect))
+        if len(statements) > 1 and not dialect.is_scripting(statements[0].code):
+            if options.get("num_statements", session.statement_count) not in (0, len(statements)):
+                raise dialect.error(
+                    f"Actual statement count {len(statements)} did not match the desired statement count."
+                )
+            command, _ = cursor._rewrite_with_params(command, args[0] if args else options.get("params"))
+            statements, args, options = list(split(command, self.dialect)), (), {}
+        for statement in statements:
+            self.note(statement)
+            call = [dialect.DONE] if dialect.changes_nothing(statement.code) else [statement.sql, *args]
+            self._guarded(session, statement.code, functools.partial(execute, cursor, *call, **options))
+        names = cursor._arrow_table.column_names if cursor._arrow_table is not None else []
+        if len(set(names)) < len(names) and not cursor._use_dict_result:  # It would keep one column of each name.
+            cursor._arrow_table = cursor._arrow_table.rename_columns([f"{name}_{at}" for at, name in enumerate(names)])
+        return cursor
+
+    @mends("fakesnow.cursor:FakeSnowflakeCursor._describe_last_sql", _CLIENTS)
+    def _describe(self, describe: Callable[..., Any], cursor: Any) -> Any:
+        """It asks DuckDB again, which can fail in the same ways."""
+        is_ours = hasattr(cursor._conn, "stand_in")
+        return self._guarded(cursor._conn, "describe", lambda: describe(cursor)) if is_ours else describe(cursor)
+
+    def _guarded(self, session: Any, code: str, run: Callable[[], Any]) -> Any:
+        try:
+            with unguarded(), warnings.catch_warnings(action="ignore"):
+                if dialect.is_scripting(code):
+                    raise NotImplementedError("Snowflake Scripting")
+                if not session.is_closed():
+                    session._duck_conn.execute(f"set variable dagtest_now = timestamptz '{self.now()}'")
+                return run()
+        except Exception as error:
+            if not dialect.is_real(error, code):
+                cause = re.split(r"\n| Please raise", getattr(error, "raw_msg", str(error)))[0]
+                advice = "If Snowflake can, give the task a result with `stubs`."
+                raise refusal(f"The snowflake stand-in cannot run `{code[:200]}` ({cause}). {advice}") from None
+            hint = f" {session.stand_in.where_schema_goes}" * (
+                getattr(error, "errno", 0) == 2003 and "not exist" in str(error)
+            )
+            if not hint and type(error).__module__.startswith("snowflake"):
+                raise
+            raise dialect.error(getattr(error, "raw_msg", str(error)) + hint, error) from None
+
+    @mends("fakesnow.cursor:FakeSnowflakeCursor._transform_explode", _CLIENTS)
+    def _translate(self, explode: Callable[..., Any], cursor: Any, tree: Any) -> Any:
+        """DuckDB would read the real clock, and enforce the keys that Snowflake does not."""
+        return explode(cursor, dialect.adapt(tree) if hasattr(cursor._conn, "stand_in") else tree)
