@@ -10,8 +10,10 @@ import sys
 import tempfile
 import time
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
+import stand_ins
 from processes import Failed, Workshop, medians
 from repos import failing_chain, graph, hour_of_pokes, mapped
 
@@ -45,7 +47,7 @@ def many(dags, tasks):
 class Bench:
     def __init__(self, workshop, repeats, peers):
         self.job, self.repeats, self.wanted_peers = workshop.job, repeats, peers
-        self.peers = None
+        self.workshop, self.peers = workshop, None
         self.job("dagtest", SMALL).measure()
 
     def working_peers(self):
@@ -127,6 +129,21 @@ class Bench:
         one, two = self.seconds(self.job("dagtest", bodies), self.job("dagtest", bodies, "-p", "xdist", "-n", "2"))
         row(f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}")
 
+    def services(self):
+        if not find_spec("moto"):
+            print("\nThe stand-ins are left out: they need the packages of tests/services/requirements.txt.")
+            return
+        table("A test with PostgreSQL and S3", "Way", "The first test", "Each later one", "Beyond the twin")
+        ways = {
+            "Its twin, with neither": stand_ins.twin(self.workshop),
+            "dagtest's stand-ins": stand_ins.on_stand_ins(self.workshop),
+            "pytest-postgresql and moto by hand": stand_ins.by_hand(self.workshop),
+        }
+        rounds = [[stand_ins.seconds_per_test(job) for job in ways.values()] for _ in range(self.repeats)]
+        times = [[*map(statistics.median, zip(*each, strict=True))] for each in zip(*rounds, strict=True)]
+        for name, (first, later) in zip(ways, times, strict=True):
+            row(name, f"{first:.2f} s", f"{later * 1000:.0f} ms", f"{(later - times[0][1]) * 1000:.0f} ms")
+
 
 def times_to_verdict(job, saves):
     command = [Path(sys.executable).with_name("dagtest"), "watch", "-q"]
@@ -151,7 +168,7 @@ def times_to_verdict(job, saves):
     return times
 
 
-SECTIONS = ["ratios", "growth", "repository", "memory", "special", "watch", "xdist"]
+SECTIONS = ["ratios", "growth", "repository", "memory", "special", "watch", "xdist", "services"]
 
 
 def main():

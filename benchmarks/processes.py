@@ -36,6 +36,7 @@ class Job:
     command: list[str] = field(default_factory=list)
     fresh: dict[Path, Path | None] = field(default_factory=dict)
     """Folders that each run gets anew: as a copy of another, or absent."""
+    prefix: list[str] = field(default_factory=list)  # A command that starts Python.
 
     def measure(self) -> Cost:
         for folder, template in self.fresh.items():
@@ -45,7 +46,11 @@ class Job:
         with tempfile.TemporaryFile("w+") as output:
             start = time.perf_counter()
             process = subprocess.Popen(
-                [sys.executable, *self.command], cwd=self.folder, env=self.env, stdout=output, stderr=output
+                [*self.prefix, sys.executable, *self.command],
+                cwd=self.folder,
+                env=self.env,
+                stdout=output,
+                stderr=output,
             )
             _, status, usage = os.wait4(process.pid, 0)
             seconds = time.perf_counter() - start
@@ -96,10 +101,13 @@ class Workshop:
 
     @functools.cached_property
     def _box_packages(self) -> Path:
-        """Installed beside the environment, so that every tool runs on the very same Airflow."""
-        target = self.scratch / "box-packages"
+        return self.installed_beside(BOX, "pytest-timeout")
+
+    def installed_beside(self, *packages: str) -> Path:
+        """Not in the environment, so that every tool runs on the very same Airflow."""
+        target = Path(tempfile.mkdtemp(prefix="packages-", dir=self.scratch))
         uv = shutil.which("uv")
         install = [uv, "pip", "install", "--python", sys.executable] if uv else [sys.executable, "-m", "pip", "install"]
-        subprocess.run([*install, "-q", "--no-deps", "--target", target, BOX, "pytest-timeout"], check=True)
+        subprocess.run([*install, "-q", "--no-deps", "--target", target, *packages], check=True)
         compileall.compile_dir(target, quiet=1)
         return target

@@ -119,9 +119,11 @@ def test_a_host_and_database_are_one_database(repo, db, page_size):
     assert repo.session.service("shop").snapshot() == {"public.orders": [{"id": 1}, {"id": 2}]}
 
 
-@pytest.mark.parametrize("mode", ["poke", "reschedule"])
+@pytest.mark.parametrize(
+    "mode", [{}, {"mode": "reschedule"}, {"deferrable": True}], ids=["poke", "reschedule", "defer"]
+)
 def test_a_sensor_sees_a_late_row_and_the_clock(repo, db, mode):
-    with new_dag(default_args={"conn_id": "warehouse", "poke_interval": 1800, "mode": mode}) as dag:
+    with new_dag(default_args={"conn_id": "warehouse", "poke_interval": 1800} | mode) as dag:
         row = SqlSensor(task_id="row", sql="select count(*) from orders where id = 2")
         row >> SqlSensor(task_id="time", sql="select current_date = '2025-03-02'")
     run = repo.run(dag, now="2025-03-01T21:00Z", at={HOUR: lambda: db.load("orders", [{"id": 2}])})
@@ -187,6 +189,13 @@ def test_a_session_ends_with_its_task_and_a_kept_connection_works_on(repo, db):
         assert [each.action for each in repo.run(dag).effects] == ["delete", "write", "read"]
         repo.next_test()
     kept[0].close()
+
+
+def test_a_connection_needs_only_its_type(repo):
+    repo.write("fixtures/connections.yaml", "bare: {conn_type: postgres}")
+    repo.run(sql_dag("create table made as select 1 as id", "bare"))
+
+    assert repo.session.service("bare").rows("table made") == [{"id": 1}]
 
 
 def test_the_users_own_faults_fail_the_task(repo, db):

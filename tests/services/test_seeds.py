@@ -47,7 +47,7 @@ def test_sql_files_run_in_name_order_and_then_csv_files_in_key_order(seeds):
     db = seeds.open(
         {
             "2_more.sql": "\ufeffcreate schema raw;\r\ncreate table raw.events (note text); -- ; it's done\r\n",
-            "orders.csv": "user_id,id\n2,1\n",
+            "orders.csv": 'user_id, id\n2.0, "1"\n',
             "users.csv": '\ufeffID; Name ;joined;active;\r\n1;"O\'Brien;\n100%";2025-03-01;TRUE;\r\n;;;;\r\n\r\n2;;;;',
             "raw.events.csv": "note\nNULL\n",
             "._users.csv": b"\xff",

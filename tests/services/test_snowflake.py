@@ -9,7 +9,11 @@ from airflow.providers.common.sql.operators import sql as operators
 from airflow.providers.common.sql.operators.generic_transfer import GenericTransfer
 from airflow.providers.common.sql.sensors.sql import SqlSensor
 from airflow.providers.snowflake.hooks.snowflake import SnowflakeHook
-from airflow.providers.snowflake.operators.snowflake import SnowflakeCheckOperator, SnowflakeValueCheckOperator
+from airflow.providers.snowflake.operators.snowflake import (
+    SnowflakeCheckOperator,
+    SnowflakeSqlApiOperator,
+    SnowflakeValueCheckOperator,
+)
 from airflow.providers.snowflake.transfers.copy_into_snowflake import CopyFromExternalStageToSnowflakeOperator
 from building import HOUR, dag_of, new_dag
 from snowflake.connector import connect
@@ -110,6 +114,7 @@ def test_hooks_pandas_and_the_connector(repo, db, tmp_path):
             session.cursor().execute("copy into orders (id) from @files")
             session.cursor().execute("insert into orders (id) values (%s); select 1", [6], num_statements=2)
         assert tuple(hook.get_first("select 1 as id, 2 as id")) == (1, 2)
+        assert list(hook.get_conn().cursor().execute("select 1 union all select 2")) == [(1,), (2,)]
         return hook.get_df("select count(*) as n from orders").iloc[0, 0].item()
 
     assert repo.run(dag_of(work))["it"].output == 7
@@ -163,7 +168,10 @@ def test_what_it_cannot_do_is_no_task_failure(repo, db):
         "begin delete from orders; end",
         "create stage s3 url = 's3://lake/raw'",
     ]
-    for dag in [copy, *(sql_dag(sql, split_statements=False) for sql in beyond)]:
-        with pytest.raises(DagtestError, match="stand-in cannot run"):
+    with new_dag() as api:
+        SnowflakeSqlApiOperator(task_id="it", snowflake_conn_id="snow", sql="select 1", deferrable=True)
+    arrow = dag_of(lambda: SnowflakeHook("snow").get_conn().cursor().fetch_arrow_batches())
+    for dag in [copy, api, arrow, *(sql_dag(sql, split_statements=False) for sql in beyond)]:
+        with pytest.raises(DagtestError, match="stand-in cannot"):
             repo.run(dag, check=False)
     assert ids(db) == [1]

@@ -85,10 +85,13 @@ def _libpq(given: dict[str, Any]) -> Iterator[Address]:
 def _divert_or_check(given: dict[str, Any], driver: str) -> dict[str, str]:
     """The settings that lead to a stand-in. With none for it, the guard decides."""
     for host, port in _libpq(given):
-        if folder := next(filter(None, (divert(host, port) for divert in postgres_diversions)), None):
+        guard, is_default = network_guard(), not (port or given.get("host"))
+        name, number = ("localhost", _port(host.rpartition(".")[2])) if is_default else (host, port)
+        folders = (divert(name, number) for divert in postgres_diversions)
+        if not (guard and guard.allowed.may_reach(host, port)) and (folder := next(filter(None, folders), None)):
             unsecured: dict[str, str] = {name: "disable" for name in ("channel_binding", "gssencmode") if name in given}
-            return {"host": folder, "hostaddr": "", "port": str(port), **unsecured}
-        if guard := network_guard():
+            return {"host": folder, "hostaddr": "", "port": str(number), **unsecured}
+        if guard:
             guard.check_connection(host, port, through=driver)
     return {}
 

@@ -1,6 +1,7 @@
 """PostgreSQL: a real server for each database, behind a socket that stands in for its host."""
 
 import functools
+import getpass
 import json
 import os
 import re
@@ -42,7 +43,7 @@ class Postgres(SqlService):
         Postgres._connect_asyncpg.apply_on_import(self)
 
     def key(self, connection: Connection) -> Key:
-        name = connection.extra.get("dbname") or connection.schema or connection.login or "postgres"
+        name = connection.extra.get("dbname") or connection.schema or connection.login or getpass.getuser()
         return (connection.host or "localhost").lower(), name
 
     def open(self, connection: Connection) -> PostgresDatabase:

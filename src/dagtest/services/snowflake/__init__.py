@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -27,6 +28,25 @@ def _field(connection: Connection, name: str) -> str:
 
 def _account(name: object) -> str:
     return str(name or "").lower().partition(".")[0]  # The rest is its region.
+
+
+def _cannot(what: str) -> DagtestError:
+    return refusal(f"The snowflake stand-in cannot {what}. If Snowflake can, give the task a result with `stubs`.")
+
+
+def _refuse_missing(_: Any, __: Any, fake: Any, name: str) -> Any:
+    """What only the real connector has, which Snowpark needs too, is no fault of the task's."""
+    real = sys.modules["snowflake.connector"]
+    is_cursor = "_conn" in vars(fake)
+    kind = real.cursor.SnowflakeCursor if is_cursor else real.connection.SnowflakeConnection
+    is_method = name[0] != "_" and callable(getattr(kind, name, None))
+    if (is_method or name == "_session_parameters") and "stand_in" in vars(fake._conn if is_cursor else fake):
+        raise _cannot(f"serve the connector's `{name}`" if is_method else "run Snowpark")
+    raise AttributeError(name)
+
+
+for _fake in ("conn:FakeSnowflakeConnection", "cursor:FakeSnowflakeCursor"):
+    mends(f"fakesnow.{_fake}.__getattr__", _CLIENTS, is_new=True)(_refuse_missing)
 
 
 class Snowflake(SqlService):
@@ -86,9 +106,7 @@ class Snowflake(SqlService):
         if request.url in endpoints or request.url.endswith(".snowflakecomputing.com/oauth/token-request"):
             return Reply(200, body=b'{"access_token": "made-up-for-the-stand-in", "expires_in": 600}')
         if ".snowflakecomputing.com/api/" in request.url:
-            raise refusal(
-                "The snowflake stand-in serves the connector, not the REST APIs. Record them, or use `stubs`."
-            )
+            raise _cannot("serve Snowflake's REST APIs")
         return None
 
     def _serving(self, account: object, database: object = None) -> Connection | None:
@@ -108,7 +126,7 @@ class Snowflake(SqlService):
         if not (connection := self._serving(options.get("account"), options.get("database"))):
             return connect(*args, **options)
         if (guard := current_guard()) and guard.is_forked:
-            raise refusal("The snowflake stand-in cannot serve a forked process. Use threads, or give the task a stub.")
+            raise _cannot("serve a forked process")
         try:
             database = self.open(connection)
         except DagtestError as error:
@@ -124,6 +142,19 @@ class Snowflake(SqlService):
         """The stand-in needs no key, so the deployment's key file need not be here."""
         is_needless = name in _KEY_FIELDS and not hasattr(hook, "execute_query")  # The SQL API signs with it.
         return None if is_needless and self._serving(read(hook, extra, "account")) else read(hook, extra, name)
+
+    @mends("airflow.providers.snowflake.hooks.snowflake_sql_api:SnowflakeSqlApiHook.get_headers", _CLIENTS)
+    def _sign(self, sign: Callable[..., Any], hook: Any) -> Any:
+        """Only a recording can answer the SQL API. With no key to sign for one, the task is not at fault."""
+        try:
+            return sign(hook)
+        except Exception as error:
+            raise (_cannot("serve Snowflake's REST APIs") if self.connections and self.is_asked else error) from None
+
+    @mends("fakesnow.cursor:FakeSnowflakeCursor.__iter__", _CLIENTS, is_new=True)
+    def _iterate(self, _: None, cursor: Any) -> Any:
+        """The connector's cursor gives its rows to a loop."""
+        return iter(cursor.fetchone, None)
 
     @mends("snowflake.connector.pandas_tools:write_pandas", _CLIENTS)
     def _write_pandas(
@@ -179,8 +210,7 @@ class Snowflake(SqlService):
         except Exception as error:
             if not dialect.is_real(error, code):
                 cause = re.split(r"\n| Please raise", getattr(error, "raw_msg", str(error)))[0]
-                advice = "If Snowflake can, give the task a result with `stubs`."
-                raise refusal(f"The snowflake stand-in cannot run `{code[:200]}` ({cause}). {advice}") from None
+                raise _cannot(f"run `{' '.join(code.split())[:200]}` ({cause})") from None
             hint = f" {session.stand_in.where_schema_goes}" * (
                 getattr(error, "errno", 0) == 2003 and "not exist" in str(error)
             )

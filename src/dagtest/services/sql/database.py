@@ -144,7 +144,8 @@ def _read_csv(path: Path, table: Table) -> dict[str, dict[str, str | None]]:
     text = _read(path)
     first = (text.strip().splitlines() or [""])[0]
     delimiter = max(",;\t|", key=first.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, strict=True)
+    is_padded = 0 < first.count(delimiter) == first.count(f"{delimiter} ")
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=is_padded, strict=True)
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     header: list[str] = []
     rows, place = {}, f"{path}, line 1"
@@ -176,4 +177,4 @@ def _cell(text: str, kind: str, delimiter: str) -> str | None:
         raise csv.Error(f"write the date {text!r} with its year first, as in 2025-03-01")
     if delimiter == ";" and re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text):
         raise csv.Error(f"{text!r} may hold a thousands separator. Take it out, or separate the cells with commas")
-    return text or None
+    return (re.sub(r"\.0+$", "", text) if "int" in kind else text) or None  # pandas writes 3.0 beside an empty cell.

@@ -58,7 +58,7 @@ def _effect_of(code: str, dialect: str) -> tuple[str, str]:
     with swapped(logging.getLogger("sqlglot"), disabled=True):
         try:
             tree = sqlglot.parse_one(re.sub(r"%(\(\w+\))?s", "0", code), read=dialect)
-        except sqlglot.errors.SqlglotError:
+        except Exception:  # The engine is the judge of it.
             tree = exp.Command()
     named = [each for each in tree.find_all(exp.Table, bfs=False) if isinstance(each.this, exp.Identifier)]
     change = tree.find(exp.Insert, exp.Update, exp.Merge, exp.Delete, exp.Into)
