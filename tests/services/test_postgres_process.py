@@ -1,6 +1,7 @@
 """The server's life: each way of running gets one, nobody else gets in, and nothing is left."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -47,25 +48,32 @@ def project(repo):
     return repo
 
 
+def started(project, *command):
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW_", "PYTEST_"))}
+    options = {"cwd": project.root, "env": env, "stdout": subprocess.PIPE, "text": True, "process_group": 0}
+    return subprocess.Popen([sys.executable, "-m", *command], **options)
+
+
 def test_each_xdist_worker_has_its_own(project):
     done = project.pytest("-n", "2", "-k", "fresh")
 
     assert "4 passed" in done.stdout, done.stdout
 
 
-def test_the_command_has_one(project):
-    done = project.python("-m", "dagtest", "run", "count")
-
-    assert done.returncode == 0, done.stdout
+def test_each_round_of_watch_has_its_own(project):
+    with started(project, "dagtest", "watch", "-q", "-k", "fresh") as watch:
+        try:
+            verdicts = (line for line in watch.stdout if re.search(r" in [\d.]+s", line))
+            assert next(verdicts).startswith("4 passed")
+            project.write("fixtures/data/warehouse/visits.csv", "id\n1\n")
+            assert next(verdicts).startswith("4 failed")
+        finally:
+            watch.terminate()
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill-9"])
 def test_it_is_private_and_nothing_is_left(project, ending):
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW_", "PYTEST_"))}
-    command = [sys.executable, "-m", "pytest", "-qs", "-k", "hang"]
-    with subprocess.Popen(
-        command, cwd=project.root, env=env, stdout=subprocess.PIPE, text=True, process_group=0
-    ) as run:
+    with started(project, "pytest", "-qs", "-k", "hang") as run:
         try:
             folders = [Path(each) for each in next(line for line in run.stdout if "ready" in line).split()[-2:]]
             server = int((folders[0] / "data/postmaster.pid").read_text().split()[0])

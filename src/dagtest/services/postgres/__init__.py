@@ -35,12 +35,18 @@ class Postgres(SqlService):
     dialect, needs = "postgres", ("psycopg2", "sqlglot")
 
     def start(self) -> None:
+        self._own_nothing()
+        # `dagtest watch` forks between tests, and threads do not come along. A task's fork is served by its parent.
+        os.register_at_fork(after_in_child=lambda: None if self.connections else self._own_nothing())
+        postgres_diversions.append(self._divert)
+        Postgres._connect_asyncpg.apply_on_import(self)
+
+    def _own_nothing(self) -> None:
+        vars(self).pop("_folder", None)
         self._lock = threading.RLock()
         self._running: dict[Key, tuple[object, PostgresDatabase]] = {}  # Each with what it was filled from.
         self._in_use: dict[Key, PostgresDatabase] = {}
         self._relays: set[Relay] = set()
-        postgres_diversions.append(self._divert)
-        Postgres._connect_asyncpg.apply_on_import(self)
 
     def key(self, connection: Connection) -> Key:
         name = connection.extra.get("dbname") or connection.schema or connection.login or getpass.getuser()

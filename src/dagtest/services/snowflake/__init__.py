@@ -143,13 +143,15 @@ class Snowflake(SqlService):
         is_needless = name in _KEY_FIELDS and not hasattr(hook, "execute_query")  # The SQL API signs with it.
         return None if is_needless and self._serving(read(hook, extra, "account")) else read(hook, extra, name)
 
-    @mends("airflow.providers.snowflake.hooks.snowflake_sql_api:SnowflakeSqlApiHook.get_headers", _CLIENTS)
-    def _sign(self, sign: Callable[..., Any], hook: Any) -> Any:
+    @mends("airflow.providers.snowflake.hooks.snowflake_sql_api:SnowflakeSqlApiHook.execute_query", _CLIENTS)
+    def _ask_api(self, ask: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Only a recording can answer the SQL API. With no key to sign for one, the task is not at fault."""
         try:
-            return sign(hook)
-        except Exception as error:
-            raise (_cannot("serve Snowflake's REST APIs") if self.connections and self.is_asked else error) from None
+            return ask(*args, **options)
+        except (ValueError, TypeError, AttributeError, FileNotFoundError) as error:
+            if self.connections and self.is_asked:
+                raise _cannot(f"serve Snowflake's REST APIs ({error})") from None
+            raise
 
     @mends("fakesnow.cursor:FakeSnowflakeCursor.__iter__", _CLIENTS, is_new=True)
     def _iterate(self, _: None, cursor: Any) -> Any:
