@@ -45,7 +45,7 @@ def with_requests(method, url, body, ca):
 
 
 def with_urllib3(method, url, body, ca):
-    with urllib3.PoolManager(ssl_context=ca.context, retries=urllib3.Retry(read=False)) as pool:
+    with urllib3.PoolManager(ca_certs=ca.path, retries=urllib3.Retry(read=False)) as pool:
         reply = pool.request(method, url, body=body)
     return reply.status, reply.headers.getlist("X-Tag"), reply.data
 
@@ -165,7 +165,7 @@ def test_urllib3_future_records_and_replays(tmp_path):
     [patch, *_] = (
         each for each in REGISTRY if each.targets == "urllib3.connectionpool:HTTPConnectionPool._make_request"
     )
-    with patch.apply(Session.current.sandbox.http, to=FuturePool):
+    with patch.apply(Session.current.sandbox.services.http, to=FuturePool):
         with dag_code(tmp_path, "missing"):
             assert ask(FuturePool()) == (201, "/echo?a=1", b"ab")
         with dag_code(tmp_path) as replay:
