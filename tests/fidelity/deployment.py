@@ -47,7 +47,8 @@ class Deployment(contextlib.ExitStack):
         self._configure(self._start_postgres(), port)
         shutil.copytree(self.dags.with_name("config"), self.home / "config")
         for command in (["db", "migrate"], ["dags", "reserialize"]):
-            if self._airflow(*command).wait():
+            # In Airflow 3.0 this command, unlike the DAG processor, does not put the dags folder on the path.
+            if self._airflow(*command, cwd=self.dags).wait():
                 sys.exit(f"airflow {' '.join(command)} failed")
         for name, size in yaml.safe_load((self.dags.with_name("fixtures") / "pools.yaml").read_text()).items():
             pool = {"include_deferred": False} | (size if isinstance(size, dict) else {"slots": size})
@@ -213,11 +214,11 @@ class Deployment(contextlib.ExitStack):
             PATH=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
         )
 
-    def _airflow(self, *command):
-        with (self.home / f"{command[0]}.log").open("w") as log:
+    def _airflow(self, *command, cwd=None):
+        with (self.home / f"{command[0]}.log").open("a") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", "airflow", *command],
-                cwd=self.home,
+                cwd=cwd or self.home,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,

@@ -136,13 +136,12 @@ class RunMaking(Rows, ABC):
 
     def start_runs(self, now: datetime) -> datetime | None:
         on = self._switched_on if now <= self._until else []
-        has_events = any(self._ask(f"SELECT 1 FROM {table}").fetchone() for table in self._asset_queues)
-        if on or has_events:
-            before = None
-            # Each of Airflow's passes makes one run of a DAG at the most.
-            while before != (before := self._keep_to(on)):
-                with create_session() as session:
-                    self.job._create_dagruns_for_dags(session, session)
+        before = None
+        # Each of Airflow's passes makes one run of a DAG at the most.
+        while (needs := self._needs_runs(on)) and needs != before:
+            before = needs
+            with create_session() as session:
+                self.job._create_dagruns_for_dags(session, session)
         if self._ask("SELECT 1 FROM dag_run WHERE state = 'queued'").fetchone():
             with create_session() as session:
                 self.job._start_queued_dagruns(session)
@@ -151,14 +150,18 @@ class RunMaking(Rows, ABC):
         [moment] = self._ask(coming, [stored_time(datetime.now(UTC))]).fetchone() if on else [None]
         return moment and read_time(moment)
 
-    def _keep_to(self, dag_ids: list[str]) -> list[Any]:
-        """Let only these DAGs fall due, and only until the span's end. Gives where the schedules stand."""
+    def _needs_runs(self, dag_ids: list[str]) -> list[Any]:
+        """What may call for a new run. Only these DAGs fall due, and only until the span's end."""
+        events = [row for table in self._asset_queues for row in self._ask(f"SELECT rowid FROM {table}")]
+        if not (dag_ids or events):
+            return []
         off = "dag_id NOT IN (SELECT value FROM json_each(?)) OR next_dagrun_create_after > ?"
         self._ask(
             f"UPDATE dag SET next_dagrun_create_after = NULL WHERE {off}",
             [json.dumps(dag_ids), stored_time(self._until)],
         )
-        return self._ask("SELECT next_dagrun_create_after, (SELECT max(id) FROM dag_run) FROM dag").fetchall()
+        due = "SELECT next_dagrun_create_after FROM dag WHERE next_dagrun_create_after <= current_timestamp"
+        return [*events, *self._ask(due)]
 
 
 def _is_met(condition: Any, uris: set[str]) -> bool:
