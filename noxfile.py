@@ -31,8 +31,10 @@ AIRFLOW = {
 OLDEST, *_, NEWEST = AIRFLOW
 EACH_MAJOR = ["2.11.2", NEWEST]
 SERVICES = ["requirements.txt", "tests/services/requirements.txt"]
-# A newer pandas cannot use Airflow 2's SQLAlchemy, and a newer pyarrow cannot use that pandas's numpy.
-SERVICES_LIMITS = {"2.11.2": ["pandas<2.2", "pyarrow<26"], NEWEST: []}
+SERVICES_LIMITS = {
+    "2.11.2": ["pandas<2.2", "pyarrow<26"],  # For Airflow 2's SQLAlchemy, and for that pandas's numpy.
+    NEWEST: ["sqlalchemy<2.1"],  # For snowflake-sqlalchemy.
+}
 TOOLS = "constraints/tools.txt"
 REPORTS = Path("build/reports")
 COVERAGE = Path("build/coverage").absolute()
@@ -110,6 +112,7 @@ def services(session, airflow):
     session.run(*python, "-m", "pytest", "-q", "tests/services", *session.posargs)
     if not session.posargs:
         session.run(*python, "-m", "pytest", "-q", "examples/warehouse")
+        session.run("pytest", "-q", "tests/harness/test_patches.py")  # Only here are the providers' targets installed.
 
 
 @nox.session(python=SECOND_PYTHON, download_python="never", allow_parallel=True)

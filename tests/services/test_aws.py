@@ -6,10 +6,14 @@ import os
 import subprocess
 import sys
 import time
+import urllib.request
 from datetime import UTC, datetime, timedelta
 
 import boto3
+import httpx
 import pytest
+import requests
+import s3fs
 from airflow.providers.amazon.aws.hooks.s3 import S3Hook
 from airflow.providers.amazon.aws.operators import s3
 from airflow.providers.amazon.aws.operators.athena import AthenaOperator
@@ -20,7 +24,8 @@ from airflow.providers.amazon.aws.operators.sqs import SqsPublishOperator
 from airflow.providers.amazon.aws.sensors.s3 import S3KeySensor
 from airflow.providers.amazon.aws.sensors.sqs import SqsSensor
 from airflow.providers.amazon.aws.transfers.local_to_s3 import LocalFilesystemToS3Operator
-from building import AIRFLOW_3, HOUR, dag_of, new_dag
+from building import AIRFLOW_3, HOUR, dag_of, new_dag, task
+from network import serving
 
 from dagtest import DagtestError, RunFailed
 
@@ -241,3 +246,34 @@ def test_a_missing_extra_gives_the_command(repo, lake, monkeypatch):
         patch.setitem(sys.modules, "moto.s3.models", None)
         with pytest.raises(DagtestError, match=r"pip install 'dagtest\[aws\]'"):
             repo.run(dag_of(lambda: S3Hook().list_keys("raw")), check=False)
+
+
+def test_a_later_task_sees_what_was_written_since_s3fs_listed(repo, lake):
+    def listing():
+        return sorted(s3fs.S3FileSystem().ls("raw/orders"))
+
+    with new_dag() as dag:
+        write = s3.S3CreateObjectOperator(task_id="write", s3_key="s3://raw/orders/2.csv", data="")
+        task(task_id="before")(listing)() >> write >> task(task_id="after")(listing)()
+
+    assert repo.run(dag)["after"].output == ["raw/orders/1.csv", "raw/orders/2.csv"]
+
+
+def test_a_fixture_outside_any_bucket_is_named(repo, lake):
+    repo.write("fixtures/data/lake/orders.csv", "")
+    repo.next_test()
+
+    with pytest.raises(DagtestError, match=r"not 'orders\.csv' in fixtures/data/lake"):
+        repo.run(dag_of(lambda: S3Hook().list_keys("raw")), check=False)
+
+
+def test_an_allowed_endpoint_and_the_tests_other_requests_go_out(repo):
+    with serving({"/raw/a": (200, [], b"real")}) as server:
+        repo.settings["dagtest_allow_hosts"] = [server.address]
+        local = {"local": {"conn_type": "aws", "extra": {"endpoint_url": server.url}}}
+        dag = dag_of(lambda: S3Hook("local").conn.get_object(Bucket="raw", Key="a")["Body"].read().decode())
+
+        assert repo.run(dag, connections=local)["it"].output == "real"
+        assert repo.session.service("local").list() == []
+        url = f"{server.url}/raw/a"
+        assert requests.get(url).content == httpx.get(url).content == urllib.request.urlopen(url).read() == b"real"

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import pytest
+import requests
 from airflow.providers.slack.hooks.slack import SlackHook
 from airflow.providers.slack.notifications.slack import SlackNotifier
 from airflow.providers.slack.notifications.slack_webhook import SlackWebhookNotifier
@@ -84,6 +85,11 @@ def test_an_empty_message_fails_and_other_calls_are_refused(repo):
         repo.run(dag_of(lambda: SlackHook().call("chat.postMessage", json={"channel": "#a"})))
     with pytest.raises(DagtestError, match=r"not users\.list"):
         repo.run(dag_of(lambda: SlackHook().client.users_list()), check=False)
+
+
+def test_another_address_that_ends_like_a_webhook_is_not_caught(repo):
+    with pytest.raises(DagtestError, match="has no reply"):
+        repo.run(dag_of(lambda: requests.post(f"https://login.example/{TOKEN}", json={"text": "x"})))
 
 
 def test_a_recorded_reply_wins(repo):

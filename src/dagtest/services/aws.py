@@ -27,7 +27,15 @@ _SIGNED_FOR = re.compile(r"Credential=[^/]*/\d{8}/([^/]*)/([^/]+)/aws4_request")
 _S3_HOST = re.compile(r"(?:(.+)\.)?s3(?:[.-](?!control)[\w-]+)*\.amazonaws\.com(?:\.cn)?")
 _USERS_OWN_SERVERS = ("execute-api", "es", "aoss", "appsync", "neptune-db")  # Only a recording knows their replies.
 # moto would run these in Docker, or report success with nothing done.
-_SERVICES_THAT_RUN_CODE = ("lambda", "batch", "cloudformation", "emr-serverless", "textract", "rekognition", "timestream")
+_SERVICES_THAT_RUN_CODE = (
+    "lambda",
+    "batch",
+    "cloudformation",
+    "emr-serverless",
+    "textract",
+    "rekognition",
+    "timestream",
+)
 _RUNS_CODE = re.compile(
     r"(?!(Start|Run)(Instances|DB))(Start|Run|Invoke|Submit|Converse|Detect|(Batch)?Execute|AddJobFlowSteps|SendCommand"
     r"|ImportTable|Create\w+Job$)"
@@ -44,6 +52,7 @@ class Aws(Service):
         self._filled: set[str] = set()
         self._undated: list[Any] = []  # Objects from before the run, whose clock was not yet known.
         self._config: Any = None
+        self._is_used = False
         _call_action.apply_on_import()
         _create_loader.apply_on_import({})
         _open_parquet.apply_on_import(self)
@@ -65,15 +74,18 @@ class Aws(Service):
         return sorted(path for path in self._objects() if path.startswith(prefix.removeprefix("s3://")))
 
     def snapshot(self) -> dict[str, Any]:
-        return {path: each.value for path, each in self._objects().items()} if self._filled else {}
+        return {path: each.value for path, each in self._objects().items()} if self._is_used else {}
 
     def reset(self) -> None:
-        if self._filled and not (moto := sys.modules["moto.core.models"]).botocore_stubber.enabled:
+        if self._is_used and not (moto := sys.modules["moto.core.models"]).botocore_stubber.enabled:
             moto.BackendDict.reset()
             moto.reset_model_data()
-        self._filled, self._undated = set(), []
-        if s3fs := sys.modules.get("s3fs"):  # Its instances remember listings.
-            s3fs.S3FileSystem.clear_instance_cache()
+        if self.connections:  # These keep the made-up credentials, which a live run must not get.
+            if boto3 := sys.modules.get("boto3"):
+                vars(boto3).update(DEFAULT_SESSION=None)
+            if s3fs := sys.modules.get("s3fs"):
+                s3fs.S3FileSystem.clear_instance_cache()
+        self._filled, self._undated, self._is_used = set(), [], False
 
     def environment(self) -> dict[str, str | None]:
         """Made-up credentials in place of ~/.aws, unless the real AWS is allowed."""
@@ -101,7 +113,7 @@ class Aws(Service):
         region, service = signed.groups() if signed else (_REGION, "s3")
         if service in _USERS_OWN_SERVERS:
             return None
-        if not ((guard := current_guard()) or self._filled or ".amazonaws.com" in url.netloc):
+        if not ((guard := current_guard()) or self._is_used or ".amazonaws.com" in url.netloc):
             return None  # The test's own call, perhaps to an allowed host.
         if guard and guard.is_forked:
             raise refusal("The aws stand-in cannot serve a forked process. Use threads, or give the task a stub.")
@@ -137,6 +149,8 @@ class Aws(Service):
                 for name in (bucket, source.partition("/")[0]):
                     _make_bucket(s3, name)
             reply, _ = _ask_moto("s3", request, url)
+            if request.method not in ("GET", "HEAD"):
+                _forget_listings()
             earlier = guard.caller().effects if (guard := current_guard()) else []
             for action, path in _s3_effects(request, reply, bucket, key, source):
                 # One download is a HEAD and many GETs.
@@ -148,28 +162,35 @@ class Aws(Service):
     def _s3(self) -> Iterator[Any]:
         """moto's S3, with the fixtures in it. One thread has moto at a time."""
         with self._lock:
-            s3 = engine("moto.s3.models", "aws").s3_backends
-            with unguarded():
-                s3 = s3[_ACCOUNT]["aws"]
-                for connection in self.connections:
-                    if connection.conn_id not in self._filled:
-                        self._filled.add(connection.conn_id)
-                        for path, content in files_in(self.data_folder(connection)):
-                            self._put(s3, path, content)
+            backends = engine("moto.s3.models", "aws").s3_backends
+            with unguarded():  # It is slow at first, which must not move the run's clock.
+                s3, self._is_used = backends[_ACCOUNT]["aws"], True
+            for connection in self.connections:
+                if connection.conn_id not in self._filled:
+                    for path, content in files_in(self.data_folder(connection)):
+                        self._put(s3, path, content, f" in fixtures/data/{connection.conn_id}")
+                    self._filled.add(connection.conn_id)
             while (now := self.surroundings.now()) and self._undated:
                 self._undated.pop().last_modified = now.astimezone(UTC).replace(tzinfo=None)
             yield s3
 
-    def _put(self, s3: Any, path: str, content: bytes) -> None:
+    def _put(self, s3: Any, path: str, content: bytes, where: str = "") -> None:
         bucket, _, key = path.removeprefix("s3://").partition("/")
         if not (key and _make_bucket(s3, bucket)):
-            raise refusal(f"An S3 path is bucket/key, with 3 to 63 characters in the bucket, not {path!r}.")
+            raise refusal(f"An S3 path is bucket/key, with 3 to 63 characters in the bucket, not {path!r}{where}.")
         self._undated.append(s3.put_object(bucket, key, content))
+        _forget_listings()
 
     def _objects(self) -> dict[str, Any]:
         with self._s3() as s3:
             found = ((name, key, bucket.keys[key]) for name, bucket in s3.buckets.items() for key in bucket.keys)
             return {f"{name}/{key}": each for name, key, each in found if hasattr(type(each), "value")}
+
+
+def _forget_listings() -> None:
+    """s3fs remembers them. In production each task has a process of its own, and would see this change."""
+    for file_system in list(s3fs.S3FileSystem._cache.values()) if (s3fs := sys.modules.get("s3fs")) else []:
+        file_system.invalidate_cache()
 
 
 def _make_bucket(s3: Any, name: str) -> bool:

@@ -9,7 +9,7 @@ from urllib.parse import parse_qsl, urlsplit
 from dagtest.fixtures.exchange import Reply, Sent
 from dagtest.patching import mends
 from dagtest.sandbox.guard import note_effect
-from dagtest.services.service import Service, refusal
+from dagtest.services.service import Connection, Service, refusal
 
 _MESSAGES = ("chat.postMessage", "chat.postEphemeral", "chat.meMessage", "chat.scheduleMessage", "chat.update")
 _UPLOAD_URL = "https://files.slack.com/upload/v1/stand-in"
@@ -22,9 +22,7 @@ class Slack(Service):
 
     def answer(self, request: Sent) -> Reply | None:
         url = urlsplit(request.url)
-        # A webhook's password is its whole address, or the end of it.
-        hooks = (each for each in self.connections if each.conn_type == "slackwebhook" and each.password)
-        hook = next((each.conn_id for each in hooks if request.url.endswith("/" + _path(str(each.password)))), None)
+        hook = next((each.conn_id for each in self.connections if _webhook(each) == _bare(request.url)), None)
         if hook or url.hostname == "hooks.slack.com":
             fields = _fields(request)
             was_sent = _send(fields.get("channel") or hook or "webhook", fields)
@@ -72,7 +70,13 @@ class Slack(Service):
             return f"#{channel_name}"
 
 
-def _path(address: str) -> str:
+def _webhook(connection: Connection) -> str:
+    """A webhook's password is its whole address, or the end of it."""
+    base, token = connection.host or "hooks.slack.com/services", connection.password or ""
+    return _bare(token) if "://" in token else f"{_bare(base)}/{_bare(token)}"
+
+
+def _bare(address: str) -> str:
     return address.strip().rpartition("://")[2].strip("/")
 
 
@@ -80,7 +84,8 @@ def _fields(request: Sent) -> dict[str, Any]:
     """A call's arguments, which come as JSON, as a form or in the query."""
     body = (request.body or b"").decode(errors="replace")
     fields: dict[str, Any] = dict(parse_qsl(urlsplit(request.url).query))
-    fields |= json.loads(body) if body.lstrip().startswith("{") else dict(parse_qsl(body))
+    with suppress(ValueError):
+        fields |= json.loads(body) if body.lstrip().startswith("{") else dict(parse_qsl(body))
     for name in ("blocks", "attachments", "files", "payload"):
         with suppress(KeyError, TypeError, ValueError):
             fields[name] = json.loads(fields[name])
