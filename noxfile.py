@@ -106,7 +106,7 @@ def tests(session, airflow):
 @nox.session(python=PYTHON, allow_parallel=True)
 @for_each(EACH_MAJOR)
 def services(session, airflow):
-    """The stand-ins' tests and the example that uses them, with every extra. Needs what .ci/system-packages installs."""
+    """The stand-ins' tests and the example that uses them, with every extra. Run .ci/system-packages first."""
     session.install(*(f"--requirement={each}" for each in SERVICES), "-c", f"constraints/services-{airflow}.txt")
     python = measured(f"package/services-{airflow}", "--source=dagtest")
     session.run(*python, "-m", "pytest", "-q", "tests/services", *session.posargs)
