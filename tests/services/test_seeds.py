@@ -90,6 +90,8 @@ create table app.tags (id int generated always as identity, names text[], more j
 copy app.tags (id, names) from stdin;
 1\t{it's}
 \\.
+comment on table app.tags is 'Labels';
+grant all on app.tags to reader;
 alter database shop set search_path = app, public;
 """
     for _ in range(2):

@@ -38,6 +38,7 @@ class Postgres(SqlService):
         self._own_nothing()
         # `dagtest watch` forks between tests, and threads do not come along. A task's fork is served by its parent.
         os.register_at_fork(after_in_child=lambda: None if self.connections else self._own_nothing())
+        self.at_exit.callback(lambda: [database.stop() for _, database in self._running.values()])
         postgres_diversions.append(self._divert)
         Postgres._connect_asyncpg.apply_on_import(self)
 
@@ -71,7 +72,6 @@ class Postgres(SqlService):
                 return database
             self._running.pop(key)[1].stop()
         database = PostgresDatabase(first.conn_id, key[1], self.now)
-        self.at_exit.callback(database.stop)
         self._running[key] = None, database
         database.fill(files, *user)
         self._running[key] = source, database

@@ -125,7 +125,7 @@ class PostgresDatabase(Database):
     def _run_file(self, path: Path, text: str) -> None:
         """psql also reads what pg_dump writes."""
         try:
-            self.prepare_for(text)
+            self.prepare_for(re.sub(r"(?ims)(?<=from stdin;).*?^\\\.", "", text))  # Without the rows of a COPY.
         except DagtestError as error:
             raise DagtestError(f"{path}: {error}") from None
         address = self.server.address(self.name, self._login, self._options)

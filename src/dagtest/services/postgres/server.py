@@ -20,19 +20,9 @@ from dagtest.errors import DagtestError
 from dagtest.sandbox.time.clock import real_monotonic, real_sleep
 
 INSTALL = f"`{'brew' if sys.platform == 'darwin' else 'sudo apt-get'} install postgresql libfaketime`"
-_PROGRAMS = [
-    "usr/lib/postgresql/*/bin",
-    "usr/pgsql-*/bin",
-    "opt/homebrew/opt/postgresql*/bin",
-    "usr/local/opt/postgresql*/bin",
-]
-_LIBRARIES = [
-    "usr/lib/*/faketime",
-    "usr/lib*/faketime",
-    "usr/local/lib/faketime",
-    "opt/homebrew/lib/faketime",
-    "usr/lib64",
-]
+_PROGRAMS = ["usr/lib/postgresql/*", "usr/pgsql-*", "opt/homebrew/opt/postgresql*", "usr/local/opt/postgresql*"]
+_LIBRARIES = ["usr/lib/*/faketime", "usr/lib*/faketime", "usr/local/lib/faketime", "opt/homebrew/lib/faketime"]
+_INITDB = ["-N", "-D", "data", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--wal-segsize=1"]
 _SETTINGS = (
     "listen_addresses= fsync=off full_page_writes=off synchronous_commit=off wal_level=minimal max_wal_senders=0 "
     "autovacuum=off jit=off shared_buffers=32MB dynamic_shared_memory_type=mmap max_parallel_workers=0 "
@@ -52,15 +42,16 @@ class Server:
     def __init__(self) -> None:
         self.programs = find_programs()
         self.folder = private_folder()
-        self._clock = os.open(self.folder / "clock", os.O_WRONLY | os.O_CREAT)
-        os.fchmod(self._clock, 0o644)
+        self._clock = self.folder / "clock"
+        self._clock.touch()
+        self._clock.chmod(0o644)
         self.set_clock(datetime(2001, 1, 1, tzinfo=UTC))
         # It refuses to run as root. An id that no account has keeps `nobody` out too.
         taken = {each.pw_uid for each in pwd.getpwall()} if os.geteuid() == 0 else set()
         user = _hand_over(self.folder, next(uid for uid in range(60600, 65000) if uid not in taken))
         settings = [f"--{each}" for each in _SETTINGS.split()]
         command: list[Any] = [
-            *_faketime(self.folder / "clock"),
+            *_faketime(self._clock),
             self.programs / "postgres",
             "-D",
             "data",
@@ -115,7 +106,8 @@ class Server:
     def set_clock(self, moment: datetime) -> None:
         """It stands there until it is set again."""
         self._moment = moment
-        os.pwrite(self._clock, f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S.%f}\n".encode(), 0)
+        with suppress(FileNotFoundError), self._clock.open("r+b") as file:  # The server must never find it empty.
+            file.write(f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S.%f}\n".encode())
 
     def tick(self, seconds: float) -> None:
         """For a statement that takes long. On a clock that stands still, pg_sleep and timeouts would never end."""
@@ -142,7 +134,7 @@ class Server:
 def find_programs() -> Path:
     """Those on PATH, or else the newest."""
     on_path = [Path(found).resolve().parent] if (found := shutil.which("initdb")) else []
-    installed = [folder for pattern in _PROGRAMS for folder in Path("/").glob(pattern)]
+    installed = [folder for pattern in _PROGRAMS for folder in Path("/").glob(f"{pattern}/bin")]
     installed.sort(key=lambda folder: [int(number) for number in re.findall(r"\d+", str(folder))], reverse=True)
     for folder in on_path + installed:
         if (folder / "postgres").exists() and (os.geteuid() or _is_open_to_all(folder)):
@@ -197,23 +189,10 @@ def _copy_empty_cluster(programs: Path, target: Path) -> None:
         folder = private_folder()
         user = _hand_over(folder, pwd.getpwnam("nobody").pw_uid)  # This program wants an account.
         run = functools.partial(subprocess.run, capture_output=True, text=True, cwd=folder, env={"PATH": os.defpath})
-        command = [
-            programs / "initdb",
-            "-N",
-            "-D",
-            "data",
-            "-U",
-            "postgres",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "--wal-segsize=1",
-        ]
         # Text then sorts as in en_US, which most servers have. That takes PostgreSQL 15.
         for sorting in (["--locale-provider=icu", "--icu-locale=en-US"], []):
             locale = "--locale=" + ("en_US.UTF-8" if sys.platform == "darwin" else "C.UTF-8")
-            if not (done := run([*command, locale, *sorting], **user)).returncode:
+            if not (done := run([programs / "initdb", *_INITDB, locale, *sorting], **user)).returncode:
                 done = run(["tar", "cf", target, "-C", "data", "."])
                 break
         shutil.rmtree(folder)
