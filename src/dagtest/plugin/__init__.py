@@ -37,15 +37,21 @@ def pytest_load_initial_conftests(early_config: pytest.Config, args: list[str]) 
     # An optional value would swallow a test path that follows the flag.
     for at, arg in enumerate(args):
         args[at] += "=missing" * (arg == "--dagtest-record" and args[at + 1 : at + 2] != ["all"])
+    if not early_config.pluginmanager.has_plugin("dagtest-fixtures"):
+        wake_in_a_project(early_config)
+    return (yield)
+
+
+def wake_in_a_project(config: pytest.Config) -> bool:
     try:
-        if project := _project(early_config):
+        if project := _project(config):
             sys.meta_path.insert(0, _Unrewritten)
             from dagtest.plugin.fixtures import wake
 
-            wake(early_config, project)
+            wake(config, project)
     except DagtestError as error:
         raise pytest.UsageError(str(error)) from None
-    return (yield)
+    return project is not None
 
 
 class _Unrewritten:
