@@ -17,7 +17,7 @@ import pytest
 
 from dagtest import DagtestError
 from dagtest.report import coverage, diff, files, graph, records
-from dagtest.results import DagShape, Email, Interval, Request, Run, Span, TaskRun, TaskShape
+from dagtest.results import DagShape, Effect, Email, Interval, Request, Run, Span, TaskRun, TaskShape
 from dagtest.scrubbing.scrubber import Scrubber
 
 pytestmark = pytest.mark.any_airflow
@@ -293,6 +293,30 @@ def get(url, body=None, status=200):
 )
 def test_the_diff_shows_a_real_change(before, after, line):
     assert changes(run(task(**before)), run(task(**after)))[-1].startswith(line)
+
+
+def wrote(table, sql="insert"):
+    return Effect("load", START, "postgres", "write", table, {"sql": sql})
+
+
+def test_the_diff_shows_changed_effects():
+    before, after = [wrote("orders"), wrote("log")], [wrote("orders", "merge"), wrote("items")]
+
+    assert changes(run(task(effects=before)), run(task(effects=after)))[-4:] == [
+        '~ effect postgres write "orders"',
+        '~ detail.sql: "insert" -> "merge"',
+        '- effect postgres write "log"',
+        '+ effect postgres write "items"',
+    ]
+
+
+def test_a_file_of_the_first_release_opens_and_its_lack_of_effects_is_no_difference():
+    old, new = (records.load(Path(__file__).with_name("runs-0.1.0.json")) for _ in range(2))
+    [played] = new["tests"][0]["runs"]
+    for holder in (played, *played["tasks"].values()):
+        holder["effects"] = [{"service": "s3", "action": "write", "target": "lake/a", "detail": {}}]
+
+    assert diff.differences(old, new) == diff.differences(new, old) == []
 
 
 def noisy(rng):

@@ -251,6 +251,12 @@ def test_a_file_that_reads_the_clock_is_parsed_for_each_run(repo):
     assert [run["it"].output for run in runs] == [10, 11, 12]
 
 
+def test_the_command_shows_effects(repo):
+    repo.dag("marks", 'with DAG("marks", schedule=None):\n    task(lambda: Variable.set("mark", "1"), task_id="it")()')
+
+    assert "-> variable write mark" in repo.python("-m", "dagtest", "run", "marks").stdout
+
+
 def test_the_command_plays_a_span_or_a_backfill(repo):
     repo.dag(
         "daily",
