@@ -1,6 +1,7 @@
 """PostgreSQL: a real server for each database, behind a socket that stands in for its host."""
 
 import functools
+import getpass
 import json
 import os
 import re
@@ -34,15 +35,21 @@ class Postgres(SqlService):
     dialect, needs = "postgres", ("psycopg2", "sqlglot")
 
     def start(self) -> None:
+        self._own_nothing()
+        # `dagtest watch` forks between tests, and threads do not come along. A task's fork is served by its parent.
+        os.register_at_fork(after_in_child=lambda: None if self.connections else self._own_nothing())
+        postgres_diversions.append(self._divert)
+        Postgres._connect_asyncpg.apply_on_import(self)
+
+    def _own_nothing(self) -> None:
+        vars(self).pop("_folder", None)
         self._lock = threading.RLock()
         self._running: dict[Key, tuple[object, PostgresDatabase]] = {}  # Each with what it was filled from.
         self._in_use: dict[Key, PostgresDatabase] = {}
         self._relays: set[Relay] = set()
-        postgres_diversions.append(self._divert)
-        Postgres._connect_asyncpg.apply_on_import(self)
 
     def key(self, connection: Connection) -> Key:
-        name = connection.extra.get("dbname") or connection.schema or connection.login or "postgres"
+        name = connection.extra.get("dbname") or connection.schema or connection.login or getpass.getuser()
         return (connection.host or "localhost").lower(), name
 
     def open(self, connection: Connection) -> PostgresDatabase:
