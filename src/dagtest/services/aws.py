@@ -27,7 +27,15 @@ _SIGNED_FOR = re.compile(r"Credential=[^/]*/\d{8}/([^/]*)/([^/]+)/aws4_request")
 _S3_HOST = re.compile(r"(?:(.+)\.)?s3(?:[.-](?!control)[\w-]+)*\.amazonaws\.com(?:\.cn)?")
 _USERS_OWN_SERVERS = ("execute-api", "es", "aoss", "appsync", "neptune-db")  # Only a recording knows their replies.
 # moto would run these in Docker, or report success with nothing done.
-_SERVICES_THAT_RUN_CODE = ("lambda", "batch", "cloudformation", "emr-serverless", "textract", "rekognition", "timestream")
+_SERVICES_THAT_RUN_CODE = (
+    "lambda",
+    "batch",
+    "cloudformation",
+    "emr-serverless",
+    "textract",
+    "rekognition",
+    "timestream",
+)
 _RUNS_CODE = re.compile(
     r"(?!(Start|Run)(Instances|DB))(Start|Run|Invoke|Submit|Converse|Detect|(Batch)?Execute|AddJobFlowSteps|SendCommand"
     r"|ImportTable|Create\w+Job$)"
