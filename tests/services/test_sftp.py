@@ -3,6 +3,7 @@
 import json
 import socket
 import sys
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -138,3 +139,14 @@ def test_a_missing_extra_gives_the_command(repo, partner, monkeypatch):
 
     with pytest.raises(DagtestError, match=r"pip install 'dagtest\[sftp\]'"):
         repo.run(dag_of(lambda: SFTPHook("partner").get_conn()), check=False)
+
+
+def test_a_long_transfer_does_not_look_like_a_hang(repo, partner):
+    def poll():
+        with SFTPHook("partner").get_managed_conn() as sftp:
+            until = time.clock_gettime(time.CLOCK_MONOTONIC) + 1.5
+            while time.clock_gettime(time.CLOCK_MONOTONIC) < until:
+                sftp.stat("/out")
+        return "done"
+
+    assert repo.run(dag_of(poll, execution_timeout=timedelta(hours=1)))["it"].output == "done"

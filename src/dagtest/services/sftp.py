@@ -121,9 +121,8 @@ class Sftp(Service):
         if not self._stands_in_for(hostname, port):
             return connect(client, hostname, port, *args, **options)
         client._transport = transport = sys.modules["paramiko"].Transport(self._connect(hostname))
-        with unguarded():  # Its thread lives on the real clock.
-            transport.start_client()
-            transport.auth_none("airflow")
+        transport.start_client()
+        transport.auth_none("airflow")
         return None
 
     @mends("asyncssh:connect", _CLIENTS)

@@ -98,7 +98,7 @@ class Call:
         if not self.is_recorded and getattr(response, "chunked", False) and hasattr(response, "_safe_read"):
             chunks, close = bytearray(), response.close
             response._safe_read = functools.partial(chunk, response._safe_read)
-            response.close = lambda: (hear(bytes(chunks)), chunks.clear(), close())[-1]
+            response.close = lambda: (hear(bytes(chunks)), close())
         if not self.is_recorded:
             scrubber.headers([*response.headers.items()], learn=True)
             hear(getattr(response, "_body", None))  # urllib3 may have read it already.
