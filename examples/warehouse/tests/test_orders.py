@@ -13,15 +13,24 @@ def alerts(run):
 
 
 def test_new_orders_are_added_and_known_ones_corrected(run_dag, services):
-    run = run_dag("orders", logical_date="2025-03-01", stubs={"revenue:publish": None})
+    run = run_dag("orders", logical_date="2025-03-01", follow=False)
 
     assert totals(services) == {1: Decimal("12.50"), 2: 20, 3: Decimal("5.25")}
     assert alerts(run) == []
 
 
+def test_a_file_is_loaded_with_one_upsert(run_dag, services):
+    services["lake"].write("acme-lake/orders/2025-03-02.csv", "id,day,total\n4,2025-03-02,1.00\n")
+
+    run = run_dag("orders", logical_date="2025-03-02", follow=False)
+
+    assert services["warehouse"].rows("select total from orders where id = 4") == [{"total": 1}]
+    assert [str(each) for each in run["upsert"].effects] == ["postgres write orders, staged_orders"]
+
+
 def test_a_second_load_adds_nothing(run_dag, services):
     for _ in range(2):
-        run_dag("orders", logical_date="2025-03-01", stubs={"revenue:publish": None})
+        run_dag("orders", logical_date="2025-03-01", follow=False)
 
     assert totals(services) == {1: Decimal("12.50"), 2: 20, 3: Decimal("5.25")}
 
@@ -35,7 +44,7 @@ def test_a_late_file_is_waited_for(run_dag, services):
         logical_date="2025-03-02",
         now="2025-03-03T23:00Z",
         at={timedelta(hours=2): arrive},
-        stubs={"revenue:publish": None},
+        follow=False,
     )
 
     assert run.elapsed >= timedelta(hours=2)

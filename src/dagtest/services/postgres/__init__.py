@@ -38,7 +38,7 @@ class Postgres(SqlService):
         self._own_nothing()
         # `dagtest watch` forks between tests, and threads do not come along. A task's fork is served by its parent.
         os.register_at_fork(after_in_child=lambda: None if self.connections else self._own_nothing())
-        self.at_exit.callback(lambda: [database.stop() for _, database in self._running.values()])
+        self.at_exit.callback(self._stop_all)
         postgres_diversions.append(self._divert)
         Postgres._connect_asyncpg.apply_on_import(self)
 
@@ -48,6 +48,10 @@ class Postgres(SqlService):
         self._running: dict[Key, tuple[object, PostgresDatabase]] = {}  # Each with what it was filled from.
         self._in_use: dict[Key, PostgresDatabase] = {}
         self._relays: set[Relay] = set()
+
+    def _stop_all(self) -> None:
+        for _, database in self._running.values():
+            database.stop()
 
     def key(self, connection: Connection) -> Key:
         name = connection.extra.get("dbname") or connection.schema or connection.login or getpass.getuser()
