@@ -211,6 +211,14 @@ def test_a_clear_that_fails_fails_the_test(run_dag):
         run.clear("its")
 
 
+def test_a_clear_sees_the_variable_as_the_run_left_it(run_dag):
+    def advance():
+        Variable.set("mark", mark := Variable.get("mark") + "+")
+        return mark
+
+    assert run_dag(dag_of(advance), variables={"mark": "0"}).clear()["it"].output == "0++"
+
+
 def test_a_replaced_run_cannot_be_cleared(run_dag):
     first, _ = run_dag(dag_of(nothing)), run_dag(dag_of(nothing))
 

@@ -85,9 +85,9 @@ def after_backfill(dag: Any, last: Any) -> Any:
 def count_in_span(dag: Any, start: Any, end: Any, most: int) -> int:
     """How many runs fall due up to `end`, if the DAG is switched on at `start`."""
     first, last = _date_range(dag)
-    if not first or is_a(timetable := core_timetable(dag), "ContinuousTimetable") or not timetable.can_be_scheduled:
+    if is_a(timetable := core_timetable(dag), "ContinuousTimetable") or not timetable.can_be_scheduled:
         return 0
-    first = first if dag.catchup else max(first, start)
+    first = (first or start) if dag.catchup else max(first or start, start)
     # The last tick only opens an interval.
     is_cut = is_a(timetable, "_DataIntervalTimetable") and (not last or last >= end)
     return max(0, count_ticks(dag, first, min(last or end, end), most) - is_cut)

@@ -148,14 +148,14 @@ class Session:
     def run_span(self, dags: Any, start: Moment, end: Moment, options: Options) -> list[Run]:
         if not (dags := list(dags) if isinstance(dags, list | tuple | set) else [dags]):
             raise DagtestError("run_span takes a DAG or a list of them, and this list is empty.")
-        return self._play(dags, options, lambda runner: runner.span(dags, start, end), may_record=False)[0]
+        return self._play(dags, options, lambda runner: runner.span(dags, start, end), "span")[0]
 
     def run_backfill(self, dag: Any, start: Moment, end: Moment, options: Options) -> list[Run]:
-        return self._play([dag], options, lambda runner: runner.backfill(dag, start, end), may_record=False)[0]
+        return self._play([dag], options, lambda runner: runner.backfill(dag, start, end), "span")[0]
 
     def _clear(self, dags: list[Any], options: Options, run: TrackedRun, task_ids: tuple[str, ...]) -> Run:
         options = replace(options, at=None)  # Those moments have passed.
-        [again], _ = self._play(dags, options, lambda runner: runner.clear(run, task_ids), may_record=False)
+        [again], _ = self._play(dags, options, lambda runner: runner.clear(run, task_ids), "clear")
         return checked([again], options)[0]
 
     def dag_test(self, dag: Any, given: dict[str, Any]) -> Any:
@@ -170,7 +170,7 @@ class Session:
         return self._play([dag], options, lambda runner: runner.run(dag, None, paths))[1]
 
     def _play(
-        self, dags: list[Any], options: Options, work: Callable[[Runner], list[TrackedRun]], may_record: bool = True
+        self, dags: list[Any], options: Options, work: Callable[[Runner], list[TrackedRun]], kind: str = "run"
     ) -> tuple[list[Run], Any]:
         """Gives the results and Airflow's DagRun. Timetables and XCom backends are DAG code too, so all is guarded."""
         refuse_frozen_time()
@@ -179,7 +179,8 @@ class Session:
         for dag in (dag for dag in dags if not isinstance(dag, str) and not is_a(dag, "DAG")):
             raise DagtestError(f"A run takes a DAG's id or a DAG, not {dag!r}. Call a `@dag` function to get one.")
         dag_id = getattr(dags[0], "dag_id", dags[0])
-        with self._given(dag_id, options if may_record else replace(options, check=False)) as playback, logs.captured():
+        given = options if kind == "run" else replace(options, check=False)  # So that nothing else is recorded.
+        with self._given(dag_id, given, kind == "clear") as playback, logs.captured():
             self.sandbox.startup.verify()
             workspace = Workspace(self.project, self.sandbox, self.modules, self.parser, self._store)
             runner = Runner(workspace, playback, options, self._outside_tasks, len(self.runs), self.progress)
@@ -189,8 +190,8 @@ class Session:
                     runs = [run.result for run in work(runner)]
             except DagtestError as error:
                 # What the guard has stopped is the likelier cause of a run that cannot move.
-                kind = Unsound if violations else type(error)
-                raise kind("\n\n".join([*violations, self.scrubber.text(str(error))])) from None
+                raised = Unsound if violations else type(error)
+                raise raised("\n\n".join([*violations, self.scrubber.text(str(error))])) from None
             for each in runner.runs:
                 each.result.play_again = briefly(partial(self._clear, dags, options, each))
             for first in runs[:1]:
@@ -209,12 +210,13 @@ class Session:
             return runs, runner.dag_run
 
     @contextmanager
-    def _given(self, dag_id: str | None, options: Options) -> Iterator[Playback]:
+    def _given(self, dag_id: str | None, options: Options, is_clear: bool = False) -> Iterator[Playback]:
         """The variables, the connections and the recording that `options` ask for."""
         recording = dag_id and self.library.will_record(dag_id, options.recording, may_record=options.may_record)
         shell = self.sandbox.home.from_shell(VARIABLE, CONNECTION) if recording or self.live else {}
         given, fixtures = given_env(options.variables, options.connections), dict(os.environ) if recording else {}
-        self.sandbox.lookups.forget_changes(given)
+        if not is_clear:  # What the run did to its variables stays.
+            self.sandbox.lookups.forget_changes(given)
         with laid_over(shell | given), self.sandbox.lookups.noted({}) as seen:
             self._learn_secrets()
             self._outside_tasks = Caller("code outside the DAG's tasks")
