@@ -248,7 +248,8 @@ def _call_action(call: Callable[[Any], Any], response: Any) -> Any:
     """moto reports success for queries and jobs that it never runs."""
     if asked := _asked_of_moto.get():
         asked.append(response._get_action() or "")
-        if _RUNS_CODE.match(asked[-1]) and asked[0] != "dynamodb":
+        is_partiql = asked[0] == "dynamodb" and "Execute" in asked[-1]  # Which it does run.
+        if _RUNS_CODE.match(asked[-1]) and not is_partiql:
             raise NotImplementedError
     return call(response)
 
