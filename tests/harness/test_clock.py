@@ -53,6 +53,20 @@ def test_every_clock_agrees_after_a_wait(run_dag, wait):
     assert (run["it"].output, hours(run)) == ([60] * 4, 1)
 
 
+def test_an_idle_loop_in_another_thread_hears_of_new_work(run_dag):
+    def ask():
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever).start()
+        threading.Event().wait(2.2)  # Longer than an idle loop's patience.
+        answer = asyncio.run_coroutine_threadsafe(asyncio.sleep(0, "heard"), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        return answer
+
+    run = run_dag(dag_of(ask))
+
+    assert (run["it"].output, hours(run)) == ("heard", 0)
+
+
 @pytest.mark.parametrize("wait", ["sleep", "asyncio"])
 def test_parallel_waits_overlap_and_each_keeps_its_own_context(run_dag, wait, tmp_path):
     def nap(name):

@@ -70,6 +70,14 @@ def test_a_backlog_of_quick_runs_is_made_in_a_span_of_no_length(run_span):
     )
 
 
+def test_a_continuous_dag_starts_again_as_each_run_ends(run_span):
+    dag = dag_of(lambda: time.sleep(1000), {"schedule": "@continuous", "max_active_runs": 1})
+
+    runs = run_span(dag, START + DAY, START + DAY + HOUR)
+
+    assert [round((run.started_at - START - DAY).total_seconds()) for run in runs] == [0, 1000, 2000, 3000]
+
+
 def test_a_second_span_goes_on_from_the_first(run_span):
     dag = dag_of(nothing, ticking(catchup=True), depends_on_past=True)
     run_span(dag, START, START + DAY)

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -163,7 +164,8 @@ class BaseAdapter:
 def _read_connection(conn_id: str, text: str) -> Connection | None:
     from airflow.models.connection import Connection as Model
 
-    with contextlib.suppress(Exception):  # A task that asks for it gets Airflow's own error.
+    # A task that asks for it gets Airflow's own error.
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
         found = Model.from_json(text, conn_id=conn_id) if text.lstrip().startswith("{") else Model(conn_id, uri=text)
         return Connection(*(getattr(found, name) for name in Connection._fields[:-1]), json.loads(found.extra or "{}"))  # type: ignore[call-arg]
     return None

@@ -254,6 +254,8 @@ class Simulation:
 
     def _start_runs(self) -> None:
         self._runs_may_start = False
+        if self._is_span:  # `@continuous` would give two runs the same moment.
+            self._clock.advance_to(self._clock.seconds + 2e-6)
         # Each turn moves the clock a little, which must not count against the end of a span.
         due = self._scheduler.start_runs(self._clock.now() - timedelta(seconds=2 * TICK * (self._fibers.turn + 1)))
         if due and due != self._next_run_due:

@@ -33,7 +33,8 @@ class VirtualSelector(selectors.DefaultSelector):
     def select(self, timeout: float | None = None) -> Any:
         if self._over.is_set() or timeout == 0:
             return super().select(timeout)
-        if self._jobs or len(self.get_map()) > 1:  # A thread or a socket, beside the loop's own wake-up pipe.
+        serves_others = timeout is None and threading.current_thread() is not threading.main_thread()
+        if self._jobs or serves_others or len(self.get_map()) > 1:  # A socket, beside the loop's own wake-up pipe.
             return super().select(0.05 if timeout is None else min(timeout, 0.05))
         # With no timer either, only a thread that the loop does not know of can wake it.
         if not (ready := super().select(self._patience if timeout is None else 0)):

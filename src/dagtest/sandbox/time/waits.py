@@ -115,7 +115,7 @@ class Waits:
         me, until = threading.get_ident(), self._clock.seconds + seconds
         self._thread_wakes[me] = until
         try:
-            while self._clock.seconds < until and not self._over.is_set():
+            while self._clock.seconds < until and not self._over.is_set() and not self._fibers.fatal:
                 real_sleep(0.0005)
                 frames, fiber = sys._current_frames(), self._fibers.current
                 ours = [frames.get(each.ident or 0) for each in self._our_threads()]
@@ -193,7 +193,7 @@ def _is_idle(frame: FrameType | None) -> bool:
     if frame is None or _module(frame) not in _IDLE_IN:
         return frame is None
     # A thread that is starting, or is starting another, has more to do at this moment.
-    starting = threading.Thread.start.__code__ in (each.f_code for each, _ in traceback.walk_stack(frame))
+    starting = "Thread.start" in (each.f_code.co_qualname for each, _ in traceback.walk_stack(frame))
     return not starting and frame.f_code.co_name in _BLOCKING
 
 
