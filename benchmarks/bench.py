@@ -15,7 +15,7 @@ from pathlib import Path
 
 import stand_ins
 from processes import Failed, Workshop, medians
-from repos import failing_chain, graph, hour_of_pokes, mapped
+from repos import failing_chain, graph, hour_of_pokes, hours_claim, mapped
 
 PEERS = {"stock": "stock `dag.test()`", "box": "pytest-airflow-in-a-box"}
 SMALL = [graph(3)]
@@ -129,6 +129,21 @@ class Bench:
         one, two = self.seconds(self.job("dagtest", bodies), self.job("dagtest", bodies, "-p", "xdist", "-n", "2"))
         row(f"{one:.2f} s", f"{two:.2f} s", f"{one / two:.2f}")
 
+    def span(self):
+        """A loop over stock `dag.test()` is timed for 48 runs and scaled, which leaves out its own growth."""
+        columns = "dagtest", "Each of 72", "Each of 720", "Growth", "A loop over stock `dag.test()`", "Ratio"
+        table("30 days of an hourly DAG of 3 tasks", *columns)
+
+        def job(tool, runs):
+            return self.job(tool, SMALL, claim=hours_claim(tool, runs), hourly=True)
+
+        base, few, month, stock_base, stock_few = self.seconds(
+            *(job("dagtest", runs) for runs in (1, 72, 720)), *(job("stock", runs) for runs in (1, 48))
+        )
+        each, stock = ((few - base) / 71, (month - base) / 719), stock_base + (stock_few - stock_base) / 47 * 719
+        cells = f"{each[1] / each[0]:.2f}", f"{stock:.0f} s", f"{stock / month:.1f}"
+        row(f"{month:.1f} s", *(f"{t * 1000:.0f} ms" for t in each), *cells)
+
     def services(self):
         if not find_spec("moto"):
             print("\nThe stand-ins are left out: they need the packages of tests/services/requirements.txt.")
@@ -168,7 +183,7 @@ def times_to_verdict(job, saves):
     return times
 
 
-SECTIONS = ["ratios", "growth", "repository", "memory", "special", "watch", "xdist", "services"]
+SECTIONS = ["ratios", "growth", "repository", "memory", "special", "watch", "xdist", "span", "services"]
 
 
 def main():

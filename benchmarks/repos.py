@@ -17,7 +17,7 @@ from datetime import datetime
 from airflow.providers.common.compat.sdk import dag, task
 
 
-@dag(start_date=datetime(2025, 1, 1), schedule="@daily", catchup=False)
+@dag(start_date=datetime(2025, 1, 1), schedule={schedule}, catchup=False)
 def {name}():
     @task
     def add(*values):
@@ -35,13 +35,14 @@ pipeline = {name}()
 
 # For each tool: its pytest settings, its test's fixtures, and what the test asserts.
 TOOLS = {
-    "dagtest": ("", "run_dag", 'run_dag(name).states["check"] == "success"'),
+    "dagtest": ("", "run_dag, run_span", 'run_dag(name).states["check"] == "success"'),
     "stock": ("pythonpath = dags", "", 'importlib.import_module(name).pipeline.test().state == "success"'),
     "box": ("addopts = --dag-folder=dags", "dag_bag, run_dag", "run_dag(dag_bag.dags[name]).success"),
 }
 
 TEST_FILE = """\
 import importlib
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -98,12 +99,27 @@ def never():
 check(never(), None)"""
 
 
-def write_repo(folder: Path, tool: str, bodies: list[str], claim: str = "", tested: list[int] | None = None) -> Path:
+def hours_claim(tool: str, runs: int) -> str:
+    """That so many hourly runs succeed."""
+    hour = "datetime(2025, 2, 1, tzinfo=UTC) + timedelta(hours={})".format
+    if tool == "dagtest":
+        return f"len(run_span(name, {hour(0)}, {hour(runs - 1)})) == {runs}"
+    # The date is the first argument on Airflow 2, and the second on 3.
+    dates = f'[{hour("n")}] * (1 + importlib.import_module("airflow").__version__.startswith("3"))'
+    return f'all(importlib.import_module(name).pipeline.test(*{dates}).state == "success" for n in range({runs}))'
+
+
+def write_repo(
+    folder: Path, tool: str, bodies: list[str], claim: str = "", tested: list[int] | None = None, hourly: bool = False
+) -> Path:
     """One DAG for each of `bodies`. `tested` lists the DAGs that get a test, by index (default: each once)."""
     (folder / "dags").mkdir(parents=True)
     (folder / "tests").mkdir()
+    schedule = '"@hourly"' if hourly else '"@daily"'
     for index, body in enumerate(bodies):
-        source = DAG_FILE.format(name=f"pipeline_{index}", modulus=MODULUS, body=indent(body, "    "))
+        source = DAG_FILE.format(
+            name=f"pipeline_{index}", modulus=MODULUS, schedule=schedule, body=indent(body, "    ")
+        )
         (folder / "dags" / f"pipeline_{index}.py").write_text(source)
     settings, fixtures, usual_claim = TOOLS[tool]
     names = [f"pipeline_{index}" for index in tested or range(len(bodies))]
