@@ -195,10 +195,14 @@ def test_object_storage_starts_empty_in_each_test(repo):
         try:
             from airflow.sdk import ObjectStoragePath
         except ImportError:
+            import fsspec
             from airflow.io.path import ObjectStoragePath
+            from airflow.io.store import attach
         with DAG("store", schedule=None):
             @task
             def write():
+                if ObjectStoragePath.__module__.startswith("airflow.io"):  # Airflow 2 knows only providers' schemes.
+                    attach("memory", fs=fsspec.filesystem("memory"))
                 path = ObjectStoragePath("memory://bucket/file")
                 was_there = path.exists()
                 path.write_text("rows")

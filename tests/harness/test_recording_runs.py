@@ -171,10 +171,11 @@ def test_postgres_is_stopped_unless_its_host_is_allowed(repo, postgres):
             where() >> query()
         """,
     )
-    connections = {"db": f"postgres://tester@127.0.0.1:{postgres}/postgres"}
+    connections = {"db": f"generic://tester@127.0.0.1:{postgres}/postgres"}  # A type that has no stand-in.
 
     assert repo.run("d", connections=connections, stubs={"query": 0})["where"].output == postgres
     with pytest.raises(DagtestError, match=f"task 'query' of DAG 'd' tried to reach 127.0.0.1:{postgres} through psy"):
         repo.run("d", connections=connections)
     repo.session.project = dataclasses.replace(repo.session.project, allow_hosts=(f"localhost:{postgres}",))
     assert repo.run("d", connections=connections)["query"].output == 42
+    assert repo.run("d", connections={"db": connections["db"].replace("generic", "postgres")})["query"].output == 42

@@ -94,7 +94,8 @@ class Session:
     def test(self) -> Iterator[None]:
         """One test. What it does to the database, the services and parsed modules is undone after it."""
         self.sandbox.home.apply(self.project, fixture_env(self.project))
-        self.sandbox.database.keep()
+        if not self._outer or not self._outer.runs:  # What a test around this one has run is not to be kept.
+            self.sandbox.database.keep()
         self.modules.begin_test()
         self._guards = {}
         self.parser.parsed.clear()

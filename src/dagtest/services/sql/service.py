@@ -21,7 +21,10 @@ class SqlService(Service):
 
     def require_extra(self) -> None:
         if missing := [name for name in self.needs if not importlib.util.find_spec(name)]:
-            raise refusal(f"The {self.dialect} stand-in needs {missing[0]}: pip install 'dagtest[{self.dialect}]'")
+            raise refusal(
+                f"The {self.dialect} stand-in needs {missing[0]}: pip install 'dagtest[{self.dialect}]'. "
+                "To reach a test server of your own instead, add its host to dagtest_allow_hosts."
+            )
 
     def is_allowed(self, host: str, port: int | None) -> bool:
         return bool((guard := current_guard()) and guard.allowed.may_reach(host, port))
