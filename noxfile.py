@@ -112,6 +112,8 @@ def services(session, airflow):
     session.run(*python, "-m", "pytest", "-q", "tests/services", *session.posargs)
     if not session.posargs:
         session.run(*python, "-m", "pytest", "-q", "examples/warehouse")
+        # Only this session has the libraries that these need.
+        session.run(*python, "-m", "pytest", "-q", "tests/harness/test_files.py", "-k", "writes_in_c")
         session.run("pytest", "-q", "tests/harness/test_patches.py")  # Only here are the providers' targets installed.
 
 

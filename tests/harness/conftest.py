@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -11,6 +12,9 @@ from dagtest.failures import failure_text
 from dagtest.project import Project
 from dagtest.session.options import Options
 from dagtest.session.session import Session
+
+# A suite that is started in the background ignores Ctrl-C, and so would the processes that its tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HEADER = """\
 from datetime import datetime, timedelta

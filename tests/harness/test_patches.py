@@ -29,7 +29,7 @@ def is_installed(module):
 for patch in all_patches():
     module = patch.target.partition(":")[0]
     if not is_installed(module):
-        print("not installed:", module.partition(".")[0])
+        print("not installed:", module.removeprefix("airflow.providers.").partition(".")[0])
         continue
     assert patch.reason.endswith("."), patch.target
     assert patch.is_open, f"The shortcut {patch.target} is closed"
@@ -49,7 +49,8 @@ assert http.client.HTTPConnection("host").host == "host"
 """
 # The tests of the guard use stand-ins for these.
 OPTIONAL = {"MySQLdb", "mysql", "pymssql", "pyodbc", "confluent_kafka", "psycopg", "httpx2", "grpc"}
-OPTIONAL |= {"airflow", "asyncpg", "asyncssh", "fakesnow", "moto", "pandas", "paramiko", "snowflake"}  # tests/services
+OPTIONAL |= {"cncf", "docker", "sftp", "ssh", "slack", "amazon", "google"}  # Providers, in tests/services.
+OPTIONAL |= {"asyncpg", "asyncssh", "fakesnow", "moto", "pandas", "paramiko", "snowflake"}  # tests/services
 OPTIONAL |= {"pyarrow", "polars", "duckdb", "urllib3", "urllib3_future"}
 
 

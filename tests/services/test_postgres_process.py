@@ -71,6 +71,10 @@ def test_each_round_of_watch_has_its_own(project):
             watch.terminate()
 
 
+# A suite that is started in the background ignores Ctrl-C, and so would the processes that its tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill-9"])
 def test_it_is_private_and_nothing_is_left(project, ending):
     with started(project, "pytest", "-qs", "-k", "hang") as run:
