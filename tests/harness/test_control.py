@@ -231,7 +231,9 @@ def test_a_triggered_run_stays_and_can_be_cleared(repo):
     run = repo.run("producer", stubs={"*:breaks": 1})
 
     assert run.triggered[0].clear()["breaks"].tries == 2
-    assert len(run.clear("go").triggered) == 3
+    # On Airflow 3.3 the task's state outlasts a clear, so it finds its run again: see clear_cannot_trigger_twice.
+    second_child = [] if since(3, 3) and not since(3, 4) else ["child"]
+    assert [each.dag_id for each in run.clear("go").triggered] == ["child", "consumer", *second_child]
 
 
 def test_a_missed_deadline_or_sla_shows_in_callbacks(repo):
