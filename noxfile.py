@@ -136,7 +136,9 @@ def lowest(session):
     session.install("-r", "requirements.txt", "-c", "constraints/lowest.txt")
     session.run("pytest", "-q")
     session.run("pytest", "-q", "tests/fidelity")
-    session.run("pytest", "-q", "tests/harness")
+    # The tests that lean on those packages. The others run on this Airflow in `tests`.
+    topics = "clock or recording or report or watch or fixture_values or patches or spans"
+    session.run("pytest", "-q", "tests/harness", "-k", topics)
 
 
 @nox.session(python=PYTHON, reuse_venv=False, allow_parallel=True)
