@@ -192,17 +192,17 @@ def test_object_storage_starts_empty_in_each_test(repo):
     repo.dag(
         "store",
         """
+        import fsspec
         try:
             from airflow.sdk import ObjectStoragePath
+            from airflow.sdk.io import attach
         except ImportError:
-            import fsspec
             from airflow.io.path import ObjectStoragePath
             from airflow.io.store import attach
         with DAG("store", schedule=None):
             @task
             def write():
-                if ObjectStoragePath.__module__.startswith("airflow.io"):  # Airflow 2 knows only providers' schemes.
-                    attach("memory", fs=fsspec.filesystem("memory"))
+                attach("memory", fs=fsspec.filesystem("memory"))  # Older versions know only providers' schemes.
                 path = ObjectStoragePath("memory://bucket/file")
                 was_there = path.exists()
                 path.write_text("rows")
