@@ -22,7 +22,7 @@ for folder in Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser().glob(f
 AIRFLOW = {
     "2.10.5": ["cryptography<47"],
     "2.11.2": ["cryptography<47"],
-    "3.0.6": ["cryptography<47", "fastapi<0.118", "cadwyn<6"],
+    "3.0.6": ["cryptography<47", "fastapi<0.118", "cadwyn<6", "universal-pathlib<0.3"],
     "3.1.8": ["cryptography<47"],
     "3.2.2": ["fastapi<0.137", "cadwyn==7.0.0", "svcs<26"],
     "3.3.2": [],

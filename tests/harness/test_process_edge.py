@@ -99,6 +99,21 @@ def test_threads_end_with_their_task(run_dag):
     assert ([thread.is_alive() for thread in threads], late) == ([False] * 3, [])
 
 
+@pytest.mark.any_airflow
+def test_a_blocked_thread_does_not_hang_a_traced_run(repo):
+    repo.dag(
+        "d",
+        """
+        import threading
+        with DAG("d", schedule=None):
+            task(lambda: threading.Thread(target=lambda: threading.Event().wait()).start(), task_id="it")()
+        """,
+    )
+    repo.write("test_it.py", "def test_it(run_dag):\n    run_dag('d')")
+
+    assert "1 passed" in repo.python("-m", "coverage", "run", "--include=dags/*", "-m", "pytest", "-q").stdout
+
+
 def test_processes_end_with_the_run(run_dag, tmp_path):
     with new_dag() as dag:
         BashOperator(
@@ -202,8 +217,8 @@ def test_object_storage_starts_empty_in_each_test(repo):
         with DAG("store", schedule=None):
             @task
             def write():
-                attach("memory", fs=fsspec.filesystem("memory"))  # Older versions know only providers' schemes.
-                path = ObjectStoragePath("memory://bucket/file")
+                attach("s3", fs=fsspec.filesystem("memory"))
+                path = ObjectStoragePath("s3://bucket/file")
                 was_there = path.exists()
                 path.write_text("rows")
                 return was_there

@@ -165,8 +165,18 @@ def _end_thread(thread: threading.Thread) -> None:
     if thread.is_alive() and any(
         is_own_code(code.co_filename) for code in (target, *(f.f_code for f, _ in frames)) if code
     ):
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Killed))
+        _kill(thread)
         getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).pop(thread, None)
+
+
+def _kill(thread: threading.Thread) -> None:
+    """Under a tracer, Python 3.11 spins until some thread has taken such an error. So this one takes one too."""
+    raise_in, error = ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.py_object(Killed)
+    with suppress(Killed):
+        raise_in(ctypes.c_ulong(thread.ident or 0), error)
+        raise_in(ctypes.c_ulong(threading.get_ident()), error)
+        while True:
+            pass
 
 
 os.register_at_fork(after_in_child=lambda: _forks.append(None) if current_guard() else None)
