@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from dagtest.patching import PatchGroup, mends
 from dagtest.sandbox.guard import current_guard
 from dagtest.sandbox.own_work import is_own_work, own_threads
+from dagtest.sandbox.time.clock import real_sleep
 from dagtest.sandbox.time.fibers import Fiber, Fibers, Killed
 from dagtest.tracebacks import is_own_code
 
@@ -169,8 +170,16 @@ def _end_thread(thread: threading.Thread) -> None:
         getattr(sys.modules.get("concurrent.futures.thread"), "_threads_queues", {}).pop(thread, None)
 
 
+_HOLD_LOCKS = ("coverage", "logging", "importlib")  # A thread that is stopped in these may keep their locks for good.
+
+
 def _kill(thread: threading.Thread) -> None:
     """Under a tracer, Python 3.11 spins until some thread has taken such an error. So this one takes one too."""
+    for _ in range(100):
+        frames = traceback.walk_stack(frame) if (frame := sys._current_frames().get(thread.ident or 0)) else []
+        if not any(str(each.f_globals.get("__name__")).startswith(_HOLD_LOCKS) for each, _ in frames):
+            break
+        real_sleep(0.002)
     raise_in, error = ctypes.pythonapi.PyThreadState_SetAsyncExc, ctypes.py_object(Killed)
     with suppress(Killed):
         raise_in(ctypes.c_ulong(thread.ident or 0), error)
