@@ -25,8 +25,8 @@ def _variable_deleted(key: str) -> None:
 
 
 def _variable_set(key: str) -> None:
-    # Airflow 2 sets a variable by deleting it first.
-    effects = guard.caller().effects if (guard := current_guard()) and not since(3) else []
+    # Before 3.1, Airflow sets a variable by deleting it first.
+    effects = guard.caller().effects if (guard := current_guard()) and not since(3, 1) else []
     if effects and str(effects[-1]) == f"variable delete {key}":
         effects.pop()
     note_effect("variable", "write", key)
