@@ -18,9 +18,9 @@ SECOND_PYTHON = "3.13"
 for folder in Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser().glob(f"versions/{SECOND_PYTHON}.*/bin"):
     os.environ["PATH"] += f"{os.pathsep}{folder}"
 
-# Each version with the limits that it needs beyond its own metadata. Without them it installs, but cannot run a task.
+# Each version with the limits that it needs beyond its own metadata. Without them it installs, but does not work.
 AIRFLOW = {
-    "2.10.5": ["cryptography<47"],
+    "2.10.5": ["cryptography<47", "universal-pathlib<0.3"],
     "2.11.2": ["cryptography<47"],
     "3.0.6": ["cryptography<47", "fastapi<0.118", "cadwyn<6", "universal-pathlib<0.3"],
     "3.1.8": ["cryptography<47"],
