@@ -217,8 +217,8 @@ def test_object_storage_starts_empty_in_each_test(repo):
         with DAG("store", schedule=None):
             @task
             def write():
-                attach("s3", fs=fsspec.filesystem("memory"))
-                path = ObjectStoragePath("s3://bucket/file")
+                attach("memory", fs=fsspec.filesystem("memory"))
+                path = ObjectStoragePath("memory://bucket/file")
                 was_there = path.exists()
                 path.write_text("rows")
                 return was_there
