@@ -274,8 +274,9 @@ def test_the_command_plays_a_span_or_a_backfill(repo):
         """,
     )
     command = ["-m", "dagtest", "run", "daily", "--from"]
+    on_a_terminal = "import pty, sys; sys.exit(bool(pty.spawn([sys.executable, *sys.argv[1:]])))"
 
-    span = repo.python(*command, "2025-01-10", "--to", "2025-01-12", env={"FORCE_COLOR": "1", "TERM": "xterm"})
+    span = repo.python("-c", on_a_terminal, *command, "2025-01-10", "--to", "2025-01-12", env={"TERM": "xterm"})
     backfill = repo.python(*command, "2025-02-01", "--to", "2025-02-03", "--backfill")
 
     assert (span.returncode, backfill.returncode) == (0, 1), span.stdout + backfill.stdout
