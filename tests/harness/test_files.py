@@ -111,6 +111,12 @@ def test_python_changes_nothing_outside(code, outside, tmp_path):
     [
         ("pyarrow.parquet", "it.write_table(table, path)"),
         ("pyarrow.parquet", "it.write_to_dataset(table, path)"),
+        ("pyarrow.parquet", "from pyarrow import fs; it.write_table(table, path, filesystem=fs.LocalFileSystem())"),
+        (
+            "pyarrow.parquet",
+            "from pyarrow import fs; under = fs.SubTreeFileSystem(path[:-3], fs.LocalFileSystem());"
+            "it.write_table(table, 'out', filesystem=under)",
+        ),
         ("pyarrow.csv", "it.write_csv(table, output_file=path)"),
         ("pyarrow.ipc", "it.new_file(path, table.schema).close()"),
         ("polars", "it.from_arrow(table).write_parquet(path)"),

@@ -120,9 +120,12 @@ def _note_basetemp(get: Callable[..., Path], factory: Any) -> Path:
 def _guard_writers(owner: str, names: str, position: int, *keywords: str) -> None:
     def write(write: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """This library opens its files in C, where Python does not see them."""
-        if not options.get("read_only"):
-            for target in (*args[position : position + 1], *map(options.get, keywords)):
-                _check_target(target)
+        system, base = options.get("filesystem"), ""
+        while hasattr(system, "base_fs"):  # A folder of another file system.
+            system, base = system.base_fs, system.base_path + base
+        if not options.get("read_only") and (system is None or "Local" in type(system).__name__):
+            for target in (*args[position : position + 1], *(options[name] for name in keywords if name in options)):
+                _check_target(f"{base}{target}" if base else target)
         return write(*args, **options)
 
     for name in names.split():
