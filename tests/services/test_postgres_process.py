@@ -54,9 +54,7 @@ def started(project, *command):
     return subprocess.Popen([sys.executable, "-m", *command], **options)
 
 
-def test_each_xdist_worker_has_its_own(project, monkeypatch):
-    # Under coverage's tracer, Python 3.11 can spin in these workers while they import Airflow 2.
-    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)
+def test_each_xdist_worker_has_its_own(project):
     done = project.pytest("-n", "2", "-k", "fresh")
 
     assert "4 passed" in done.stdout, done.stdout
