@@ -112,6 +112,7 @@ class Attempt:
 class TaskRun:
     task_id: str
     map_index: int = -1
+    map_name: str | None = field(default=None, kw_only=True)  # What its `map_index_template` gave.
     state: str | None = None
     tries: int = 0
     output: Any = None
@@ -159,6 +160,7 @@ class Run:
     reason: str = ""  # Why the run failed, where no task's error says it.
     unused_replies: list[str] = field(default_factory=list)
     run_id: str = ""
+    conf: Any = None
     play_again: Callable[[tuple[str, ...]], "Run"] | None = field(default=None, compare=False)
 
     def clear(self, *task_ids: str) -> "Run":

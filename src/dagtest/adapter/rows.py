@@ -23,10 +23,8 @@ class Rows:
         # From Airflow 3.4 a task's instances lie in regions, and each try has its own row.
         columns = ("region_index", "region_id", "working_set") if since(3, 4) else ("map_index", "0", "1")
         index, region, current = columns
-        self._select = (
-            f"SELECT dag_id, run_id, task_id, {region}, {index}, state, try_number, priority_weight, pool, pool_slots"
-        )
-        self._select += f" FROM task_instance WHERE rowid = ? AND {current}"
+        self._select = f"SELECT dag_id, run_id, task_id, {region}, {index}, state, try_number, priority_weight, "
+        self._select += f"rendered_map_index, pool, pool_slots FROM task_instance WHERE rowid = ? AND {current}"
         database.watch("task_instance", "state", "try_number", *filter(str.isidentifier, columns))
         database.watch("dag_run", "state")
         self._touched.clear()
@@ -62,14 +60,14 @@ class Rows:
         changed = []
         for row, found in rows.items():
             if found and (run := self._by_name.get(found[:2])):
-                task_id, region, index, state, tries, priority, *pool = found[2:]
+                task_id, region, index, state, tries, priority, map_name, *pool = found[2:]
                 place = (region, index)
                 task = known.get((run, task_id, place)) or TrackedTask(run, TaskRun(task_id, index), place, priority)
                 if (state, tries) != (task.state, task.result.tries):
                     task.finished_ti = None
                     changed.append((task, task.state))
                 task.pool, task.pool_slots = pool  # A cluster policy may have changed them.
-                task.row, task.state, task.result.tries = row, state, tries
+                task.row, task.state, task.result.tries, task.result.map_name = row, state, tries, map_name
                 self._tasks[row] = run.tasks[task_id][place] = task
                 run.unfinished[task_id] += state not in FINISHED
         # SQLite's order can follow the hash seed.

@@ -63,7 +63,7 @@ class BaseScheduler(RunMaking, Waiting, Readiness):
         due = max(filter(None, (row.logical_date, row.run_after if since(3) else None)))
         interval = row.data_interval_start and Interval(row.data_interval_start, row.data_interval_end)
         kind = getattr(row.run_type, "value", row.run_type)
-        result = Run(dag.dag_id, kind, "new", row.logical_date, interval, due, run_id=row.run_id)
+        result = Run(dag.dag_id, kind, "new", row.logical_date, interval, due, run_id=row.run_id, conf=row.conf)
         timeout = None if kind == "backfill" and not since(3) else dag.dagrun_timeout
         run = TrackedRun(run_id, result, row.run_id, due, parent, timeout, dag, serialized)
         run.setups = frozenset(each.task_id for each in serialized.tasks if each.is_setup)

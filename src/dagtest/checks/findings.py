@@ -28,6 +28,13 @@ FIXES = {
     "pool": "Correct the name, or add the pool to the list.",
     "safe-mode": "Put the words `airflow` and `dag` in the file, if only in a comment, or list it in .airflowignore.",
 }
+CHAOS_FIXES = {
+    "not-idempotent": "Make the task replace what an earlier run wrote: upsert, or delete its part first.",
+    "unsafe-retry": "Make the task replace what an earlier try wrote: upsert, or delete its part first.",
+    "missing-dependency": "Put an edge between the two tasks.",
+    "hidden-failure": "End the DAG with a task that fails if any other does, or give it an on_failure_callback.",
+}
+FIXES |= CHAOS_FIXES
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The check of a whole dags folder: each file's findings, those that take several files or parses, and waivers."""
+"""The check of a whole dags folder: each file's findings, and those that take several files or parses."""
 
 import re
 from collections import defaultdict
@@ -7,8 +7,9 @@ from pathlib import Path
 
 from dagtest.checks import stability
 from dagtest.checks.assets import asset_findings
-from dagtest.checks.findings import FIXES, MADE_UP, CheckResult, DagFacts, FileResult, Finding, line_of, source_of
+from dagtest.checks.findings import MADE_UP, CheckResult, DagFacts, FileResult, Finding, line_of, source_of
 from dagtest.checks.processes import Progress, parse_under_seeds, thorough_seed
+from dagtest.checks.waivers import waive
 from dagtest.errors import did_you_mean
 from dagtest.project import Project
 
@@ -43,7 +44,7 @@ def check_project(project: Project, progress: Progress = lambda done, total: Non
     for file in files:
         for finding in _across_files(file, sources[file.file], homes, may_exist):
             (file.notes if finding.name == "note" else file.findings).append(finding)
-        _waive(file, sources[file.file])
+        waive(project, file)
     return CheckResult(files)
 
 
@@ -85,20 +86,3 @@ def _across_files(
 def _fix(name: str, known: Iterable[str]) -> str:
     in_groups = [each for each in known if each.endswith(f".{name}")]
     return f"Correct the name. {did_you_mean(in_groups[0] if in_groups else name, in_groups or known)}"
-
-
-def _waive(file: FileResult, source: str) -> None:
-    """A tag waives for its DAG, and a comment for the whole file."""
-    commented = re.findall(r"[\w-]+", " ".join(re.findall(r"#\s*dagtest:\s*ignore\[(.*?)\]", source)))
-    tagged = re.findall(r"dagtest:ignore:([\w-]+)", source)
-    for name in sorted({*commented, *tagged} - FIXES.keys()):
-        cause = f"There is no finding {name!r} to waive. {did_you_mean(name, FIXES)}"
-        file.notes.append(Finding("note", file.file, None, cause))
-
-    def is_waived(finding: Finding) -> bool:
-        if finding.dag_id is None:
-            return finding.name in commented + tagged
-        return finding.name in commented or f"dagtest:ignore:{finding.name}" in file.tags[finding.dag_id]
-
-    kept = sorted((each for each in file.findings if not is_waived(each)), key=lambda each: each.line or 0)
-    file.findings, file.waived = kept, len(file.findings) - len(kept)

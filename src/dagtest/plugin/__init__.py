@@ -23,6 +23,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--dagtest-cov", action="store_true", help="show which tasks and branches of each DAG the tests ran")
     add("--dagtest-cov-fail-under", type=percentage, metavar="N", help="fail if DAG coverage is under N percent")
     add("--dagtest-report", type=Path, metavar="DIR", help="write index.html, summary.md and runs.json there")
+    add("--dagtest-chaos", action="store_true", help="play each passing test's runs again, disturbed, to find faults")
+    add("--dagtest-mutate", action="store_true", help="change each tested DAG in small ways, and list those unnoticed")
+    add("--dagtest-mutate-fail-under", type=percentage, metavar="N", help="fail if under N percent were noticed")
 
 
 def percentage(text: str) -> float:

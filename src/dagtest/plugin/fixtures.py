@@ -9,6 +9,7 @@ import pytest
 
 from dagtest.adapter.lookups import advice_for
 from dagtest.plugin import reporting
+from dagtest.plugin.file_tests import FileTests
 from dagtest.project import Project
 from dagtest.results import Run, TaskRun
 from dagtest.sandbox.process.output import OwnOutput
@@ -42,6 +43,7 @@ class Fixtures:
             raise pytest.UsageError(f"--dagtest-record takes no value or =all, not {config.option.dagtest_record!r}.")
         self._session.library = RecordingLibrary(self._session.project.fixtures, config.option.dagtest_record, announce)
         self._session.sandbox.home.shell |= getattr(config, "workerinput", {}).get("dagtest_shell", {})
+        config.pluginmanager.register(FileTests(self._session))
         reporting.register(config, self._session)
 
     @pytest.hookimpl(optionalhook=True)

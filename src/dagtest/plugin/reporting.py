@@ -1,9 +1,8 @@
-"""DAG coverage and the report, secrets in pytest's output, and what `dagtest.checks.test_dag_file` needs."""
+"""DAG coverage and the report, and secrets in pytest's output."""
 
 import json
 import os
 from collections.abc import Generator
-from pathlib import Path
 from typing import Any
 
 import pytest
@@ -14,9 +13,11 @@ from dagtest.report.records import Recorder
 from dagtest.results import DagShape, TaskShape
 from dagtest.session.session import Session
 
+EXTRAS = pytest.StashKey[dict[str, Any]]()
+"""What chaos and mutation add to `runs.json`."""
+
 
 def register(config: pytest.Config, session: Session) -> None:
-    config.pluginmanager.register(_FileTests(session))
     config.pluginmanager.register(_Censor(session))
     option = config.option
     wanted = option.dagtest_cov or option.dagtest_cov_fail_under is not None or option.dagtest_report
@@ -55,38 +56,6 @@ class _Censor:
         if type(part).__module__.startswith("_pytest.") and hasattr(part, "toterminal"):
             vars(part).update({name: self._scrubbed(each) for name, each in vars(part).items() if name != "path"})
         return part
-
-
-class _FileTests:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._found: dict[Path, list[Any]] = {}
-
-    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
-        if "dagtest_file" in metafunc.fixturenames:
-            from dagtest.checks.discovery import files_to_check
-
-            project = self._session.project
-            if not (paths := files_to_check(self._session)):
-                pytest.fail(f"There is no DAG file in {project.dags}.", pytrace=False)
-            metafunc.parametrize("dagtest_file", paths, ids=project.relative)
-
-    @pytest.fixture
-    def dagtest_findings(self, dagtest_file: Path, request: pytest.FixtureRequest) -> list[Any]:
-        """What `dagtest check` finds in this test's file. The whole folder is checked once, for the first such test."""
-        from dagtest.checks import check_project
-
-        project = self._session.project
-        self._found = self._found or {project.root / file.file: file.findings for file in check_project(project).files}
-        findings = self._found.get(dagtest_file, [])  # Only pytest's own path may have made a helper look doubtful.
-        request.node.user_properties += [("dagtest_annotation", each.annotation(project.root)) for each in findings]
-        return findings
-
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for report in terminalreporter.stats.get("failed", []) if os.environ.get("GITHUB_ACTIONS") == "true" else []:
-            for name, line in getattr(report, "user_properties", []):
-                if name == "dagtest_annotation":
-                    terminalreporter.line(line)
 
 
 class _Sender:
@@ -156,6 +125,7 @@ class _Receiver:
 
         option = self._config.option
         report = records.document(self._shapes(), [self._tests[name] for name in sorted(self._tests)])
+        report |= self._config.stash.get(EXTRAS, {})
         dags, least = coverage.measure(report), option.dagtest_cov_fail_under
         if option.dagtest_cov or least is not None:
             self._lines += coverage.lines(dags)

@@ -121,7 +121,7 @@ def _guard_writers(owner: str, names: str, position: int, *keywords: str) -> Non
     def write(write: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
         """This library opens its files in C, where Python does not see them."""
         system, base = options.get("filesystem"), ""
-        while hasattr(system, "base_fs"):  # A folder of another file system.
+        while system and hasattr(system, "base_fs"):  # A folder of another file system.
             system, base = system.base_fs, system.base_path + base
         if not options.get("read_only") and (system is None or "Local" in type(system).__name__):
             for target in (*args[position : position + 1], *(options[name] for name in keywords if name in options)):
