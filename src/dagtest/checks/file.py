@@ -15,6 +15,7 @@ from typing import Any, TypeGuard
 from dagtest.adapter.checking import assets, cron_lines_that_never_come, note_dag_factory_errors
 from dagtest.adapter.lookups import Lookup
 from dagtest.adapter.names import is_a
+from dagtest.adapter.snapshot import snapshot
 from dagtest.adapter.structure import arguments, shape
 from dagtest.checks import deployment, stability
 from dagtest.checks.findings import MADE_UP, DagFacts, FileResult, Finding, Reference, line_of, source_of
@@ -60,6 +61,7 @@ class FileCheck:
                 self._add("serialization", line_of(self._source, dag.dag_id), cause, dag_id=dag.dag_id)
                 self._result.imported = False
             else:
+                self._result.snapshots |= {} if self._result.guessed else {dag.dag_id: snapshot(dag)}
                 if thorough:
                     self._examine_tasks(dag)
                     self._examine_scheduling(dag)

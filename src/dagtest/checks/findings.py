@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from dagtest.adapter.checking import AssetUse
 from dagtest.results import DagShape
@@ -96,6 +97,8 @@ class FileResult:
     imported: bool = False
     tags: dict[str, list[str]] = field(default_factory=dict)
     serialized: dict[str, str] = field(default_factory=dict)
+    snapshots: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The structure of each DAG for which it is the same in every parse, with no value made up."""
     passed_over: list[str] = field(default_factory=list)
     """The ids of the DAGs that the file would make, if safe mode let Airflow import it."""
     uses_sets: bool = False

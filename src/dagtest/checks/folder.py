@@ -49,6 +49,7 @@ def check_project(project: Project, progress: Progress = lambda done, total: Non
 
 
 def _compare(file: FileResult, other: FileResult, source: str) -> bool:
+    file.snapshots = {key: each for key, each in file.snapshots.items() if each == other.snapshots.get(key)}
     changes = stability.difference(file, other) if file.imported else []
     for dag_id, name, how in changes:
         cause = f"{f'DAG {dag_id!r}' if dag_id else 'This file'} differs between two parses, in {how}"

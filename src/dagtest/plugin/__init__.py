@@ -20,6 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("dagtest").addoption
     record = "make real requests for the tests whose recording is missing or empty; =all renews recorded ones too"
     add("--dagtest-record", nargs="?", const="missing", default="no", metavar="all", help=record)
+    add("--dagtest-update", action="store_true", help="renew the snapshots of the DAGs' structure")
     add("--dagtest-cov", action="store_true", help="show which tasks and branches of each DAG the tests ran")
     add("--dagtest-cov-fail-under", type=percentage, metavar="N", help="fail if DAG coverage is under N percent")
     add("--dagtest-report", type=Path, metavar="DIR", help="write index.html, summary.md and runs.json there")

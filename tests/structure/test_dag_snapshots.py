@@ -1,0 +1,1 @@
+from dagtest.checks import test_dag_structure  # noqa: F401
