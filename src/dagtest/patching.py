@@ -160,6 +160,11 @@ def skips(target: Target, reason: str, gives: Any = None, *, is_shortcut: bool =
     return Patch(target, reason, lambda *_: lambda *_, **__: gives, is_shortcut)
 
 
+def remembers(target: Target, reason: str) -> Patch:
+    """A shortcut under which the target is called once for the same arguments."""
+    return Patch(target, reason, functools.lru_cache(maxsize=256), is_shortcut=True)
+
+
 def after_import(module: str, call: Callable[[Any], None]) -> None:
     wrapt.register_post_import_hook(call, module)
 

@@ -22,7 +22,7 @@ from dagtest.adapter.protocol import ImportFile
 from dagtest.adapter.tracked import TrackedRun
 from dagtest.errors import BrokenDag
 from dagtest.fixtures.values import CONNECTION, from_environ
-from dagtest.patching import Patch, PatchGroup, mends, skips, swapped
+from dagtest.patching import Patch, PatchGroup, mends, remembers, skips, swapped
 from dagtest.results import RunPlan
 from dagtest.sandbox.process.edge import alarm_kept
 from dagtest.services.service import Connection
@@ -35,6 +35,7 @@ _MET = "A DAG that is bagged again has met it already."
 _NO_POLICIES = PatchGroup(skips(f"airflow.settings:{name}", _MET) for name in ("dag_policy", "task_policy"))
 _REGISTRY = moved_target("DagContext.autoregistered_dags")
 _ALL_DAGS_MADE = Patch(_REGISTRY, "Airflow 3 drops a DAG that looks like another, unseen.", lambda made, _: made)
+_CRON_IN_WORDS = remembers("airflow.timetables._cron:ExpressionDescriptor", "Each one reads a file of translations.")
 
 
 class _MadeDags(list[tuple[Any, Any]]):
@@ -50,6 +51,7 @@ class BaseAdapter:
         self._bagged: dict[int, weakref.ref[Any]] = {}
         BaseAdapter._load_file.apply(self)
         catch_dag_test.apply_on_import(dag_test)
+        _CRON_IN_WORDS.apply_on_import()
 
     @mends("importlib.util:spec_from_loader")
     def _load_file(self, make_spec: Callable[..., Any], name: str, loader: Any, **options: Any) -> Any:

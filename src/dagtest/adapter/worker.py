@@ -36,6 +36,7 @@ class Workers(Protocol):
     """What the workers of one simulation share."""
 
     fibers: Fibers
+    database: MetadataDatabase
     mocks: dict[int, Any]  # What the test has patched in, by the id of the function that it replaces.
     callback_errors: list[RunFailed]
     dags_folder: Path
@@ -66,7 +67,7 @@ class Worker(ABC):
 
     @staticmethod
     @abstractmethod
-    def patches(workers: Workers, scheduler: Any, database: MetadataDatabase) -> ExitStack:
+    def patches(workers: Workers, scheduler: Any) -> ExitStack:
         """Those that hold for as long as the simulation."""
 
     @abstractmethod

@@ -40,7 +40,7 @@ class FiberExecutor:
         self.mocks: dict[int, Any] = {}
         self.callback_errors: list[RunFailed] = []
         self._project, self._sandbox, self._modules, self._parser, self._store = workspace
-        self.dags_folder, self._echo = self._project.dags, echo
+        self.dags_folder, self.database, self._echo = self._project.dags, self._sandbox.database, echo
         self._module_data = SharedData(self._modules.is_ours)
         self._overrides: dict[TrackedRun, Overrides] = {}
 
@@ -51,7 +51,7 @@ class FiberExecutor:
     @contextmanager
     def running(self, scheduler: Scheduler, worker_class: "type[Worker]") -> Iterator[None]:
         self._worker_class = worker_class
-        with worker_class.patches(self, scheduler, self._sandbox.database) as undo:
+        with worker_class.patches(self, scheduler) as undo:
             undo.enter_context(logs.captured(self._log, echo=self._echo))
             undo.enter_context(leftovers_ended())
             undo.callback(self.fibers.kill_all)

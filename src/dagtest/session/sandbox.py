@@ -16,9 +16,9 @@ from dagtest.adapter.startup import Startup, refuse_if_imported
 from dagtest.patching import PatchGroup
 from dagtest.project import Project
 from dagtest.sandbox.files.home import AirflowHome
-from dagtest.sandbox.files.writes import GUARD_WRITES, audit_writes
+from dagtest.sandbox.files.writes import GUARD_WRITES, WRITE_AUDITS
 from dagtest.sandbox.network.children import GUARD_CHILDREN
-from dagtest.sandbox.network.sockets import GUARD_SOCKETS, audit
+from dagtest.sandbox.network.sockets import GUARD_SOCKETS, SOCKET_AUDITS
 from dagtest.sandbox.process.edge import PROCESS_EDGE
 from dagtest.sandbox.time.clock import divert_time
 from dagtest.services.stand_ins import StandIns
@@ -42,8 +42,8 @@ class Sandbox:
         self.airflow: AirflowAdapter = Adapter(self.database, guard_parse, dag_test)
         self.lookups = Lookups(self.database)
         divert_time()
-        sys.addaudithook(audit)
-        sys.addaudithook(audit_writes)
+        audits = SOCKET_AUDITS | WRITE_AUDITS  # One hook, since Python calls each for every `id()`.
+        sys.addaudithook(lambda event, args: event in audits and audits[event](event, args))
         PatchGroup(GUARD_SOCKETS + GUARD_CHILDREN + GUARD_WRITES).apply(on_import=True)
         GUARD_SITE_CODE.apply(guard_parse, on_import=True)
         PROCESS_EDGE.apply()

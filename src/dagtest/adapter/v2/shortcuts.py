@@ -4,7 +4,6 @@ from typing import Any
 
 from airflow.utils.session import create_session
 
-from dagtest.adapter.database import MetadataDatabase
 from dagtest.adapter.worker import Workers
 from dagtest.patching import PatchGroup, skips, speeds_up
 
@@ -13,8 +12,8 @@ SHORTCUTS = PatchGroup([skips(f"{_MODULE}:_update_rtif", "Only the web pages rea
 
 
 class Shortcuts:
-    def __init__(self, workers: Workers, database: MetadataDatabase) -> None:
-        self._workers, self._ask = workers, database.own.execute
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._ask = workers, workers.database.own.execute
 
     def _exists(self, query: str, *values: Any) -> bool:
         return self._ask(f"SELECT 1 FROM {query}", values).fetchone() is not None

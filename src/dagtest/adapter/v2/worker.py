@@ -15,7 +15,6 @@ from airflow.utils import task_instance_session
 from airflow.utils.session import create_session
 from sqlalchemy import Column, Integer, MetaData, Table
 
-from dagtest.adapter.database import MetadataDatabase
 from dagtest.adapter.rows import load_tis
 from dagtest.adapter.structure import is_mapped_operator
 from dagtest.adapter.tracked import TrackedRun
@@ -88,8 +87,8 @@ def _only_this_dag(dag: Any, *_: Any) -> Any:
 
 class Worker2(Worker):
     @staticmethod
-    def patches(workers: Workers, scheduler: Any, database: MetadataDatabase) -> ExitStack:
-        with SHORTCUTS.apply(Shortcuts(workers, database)) as undo:
+    def patches(workers: Workers, scheduler: Any) -> ExitStack:
+        with SHORTCUTS.apply(Shortcuts(workers)) as undo:
             undo.enter_context(_DURING_A_RUN.apply(workers))
             return undo.pop_all()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from dagtest.adapter.serving import is_serving, serving
 from dagtest.adapter.v3 import api
-from dagtest.patching import Patch, PatchGroup, mends, skips
+from dagtest.patching import Patch, PatchGroup, mends, remembers, skips
 
 TASK_RUNNER, SUPERVISOR = "airflow.sdk.execution_time.task_runner", "airflow.sdk.execution_time.supervisor"
 BUNDLE = "dags-folder"
@@ -48,6 +48,7 @@ async def _asend(channel: Any, msg: Any) -> Any:
 CHANNEL_PATCHES += [
     Patch(f"{TASK_RUNNER}:__class__", "A parse or a unit test has no channel for its lookups.", _with_a_channel),
     Patch(f"{SUPERVISOR}:InProcessSupervisorComms.asend", "A real channel has it.", lambda _: _asend, is_new=True),
+    remembers(f"{TASK_RUNNER}:TypeAdapter", "It builds the same validator for each field of each task."),
 ]
 
 

@@ -1,15 +1,19 @@
-"""Requests that Airflow 3 makes for each plain task, and whose answer is known here. Others go to its server."""
+"""Requests that Airflow 3 makes for most tasks, and whose answer is known here. Others go to its server."""
 
+import copy
 import json
 from collections.abc import Callable
 from datetime import UTC, datetime
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
+from airflow.api_fastapi.execution_api.datamodels.taskinstance import TIRunContext
 from airflow.configuration import conf
-from airflow.sdk.execution_time.comms import XComResult
+from airflow.models.dagrun import DagRun
+from airflow.sdk.execution_time.comms import GetXComSequenceSlice, XComResult, XComSequenceIndexResult
+from airflow.utils.session import create_session
 
-from dagtest.adapter.database import MetadataDatabase, stored_time
+from dagtest.adapter.database import stored_time
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
 from dagtest.adapter.worker import Workers
 from dagtest.patching import Patch
@@ -22,37 +26,52 @@ def _answers_for(operation: str, reason: str) -> Patch:
     return Patch({(3,): f"airflow.sdk.api.client:{operation}", UNTESTED: None}, reason, is_shortcut=True)
 
 
-_START = _answers_for("TaskInstanceOperations.start", "The plain tasks of a run all get the same reply.")
+_START = _answers_for("TaskInstanceOperations.start", "First tries get replies that differ only in their run.")
 _SUCCEED = _answers_for("TaskInstanceOperations.succeed", "A plain success is one UPDATE.")
 _PULL = _answers_for("XComOperations.get", "What a plain task has pushed is at hand.")
+_ITEM = _answers_for("XComOperations.get_sequence_item", "One request for them all serves a loop over mapped results.")
 _RENDERED = _answers_for("TaskInstanceOperations.set_rtif", "Rendered fields are stored only for the web pages.")
 
 
 class Shortcuts:
-    def __init__(self, workers: Workers, database: MetadataDatabase) -> None:
-        self._workers, self._ask = workers, database.own.execute
-        self._first_starts: dict[tuple[TrackedRun, int], Reply] = {}
-        self._open = {patch for patch in (_START, _SUCCEED, _PULL, _RENDERED) if patch.is_open}
+    _plain_starts: ClassVar[dict[int, dict[str, Any]]] = {}  # By the most tries that the task has.
+
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._ask = workers, workers.database.own.execute
+        self._starts: dict[Any, dict[str, Any]] = {}
+        self._sequence: tuple[Any, list[Any]] = None, []  # What a task is looping over, and its items.
+        self._open = {patch for patch in (_START, _SUCCEED, _PULL, _ITEM, _RENDERED) if patch.is_open}
         if conf.getboolean("state_store", "clear_on_success", fallback=False):
             self._open -= {_START, _SUCCEED}
 
-    def reply(self, run: TrackedRun, message: Any, send: Callable[[], Any]) -> Any:
+    def reply(self, run: TrackedRun, message: Any, send: Callable[[Any], Any]) -> Any:
         """To a message from a task to its supervisor."""
         kind = type(message).__name__
+        if kind == "GetXComSequenceItem" and _ITEM in self._open:
+            return self._item(message, send) or send(message)
+        self._sequence = None, []
         if kind == "SetRenderedFields" and _RENDERED in self._open:
             return None
-        return (kind == "GetXCom" and _PULL in self._open and _known_xcom(run, message)) or send()
+        return (kind == "GetXCom" and _PULL in self._open and _known_xcom(run, message)) or send(message)
 
     def answer(self, sent: Any, serve: Callable[[], Reply]) -> Reply:
         """To a request from a supervisor to the API server."""
         task = self._workers.current and self._workers.current.task
-        if task and task.is_plain and sent.method == "PATCH":
+        if task and sent.method == "PATCH" and (task.is_plain or task.serialized.get_needs_expansion()):
             action = sent.url.path.rpartition("/")[2]
             if action == "run" and _START in self._open:
                 return self._start(task, json.loads(sent.read()), serve)
             if action == "state" and _SUCCEED in self._open and self._succeed(task, json.loads(sent.read())):
                 return 204, b"", {}
         return serve()
+
+    def _item(self, message: Any, send: Callable[[Any], Any]) -> Any:
+        asked = message.model_dump(exclude={"offset", "type"})
+        if self._sequence[0] != (key := (self._workers.fibers.turn, asked)) and message.offset == 1:
+            self._sequence = key, getattr(send(GetXComSequenceSlice(**asked, start=0, stop=None, step=1)), "root", [])
+        if self._sequence[0] == key and 0 <= message.offset < len(self._sequence[1]):
+            return XComSequenceIndexResult.model_construct(root=copy.deepcopy(self._sequence[1][message.offset]))
+        return None
 
     def _start(self, task: TrackedTask, body: dict[str, Any], serve: Callable[[], Reply]) -> Reply:
         """The first start of a task with nothing mapped above it tells only of the run and of the task's retries."""
@@ -62,16 +81,24 @@ class Shortcuts:
         [[most_tries, resumes]] = self._ask(tries, [task.row])
         if resumes or task.result.tries != 1:
             return serve()
-        if (key := (task.run, most_tries)) not in self._first_starts:
-            self._first_starts[key] = serve()
-            return self._first_starts[key]
+        key = task.run, most_tries, None if task.is_plain else (task.task_id, task.place[0])
+        is_usual = task.is_plain and task.run.result.run_type != "asset_triggered"
+        if key not in self._starts and is_usual and most_tries in self._plain_starts:
+            with create_session() as session:
+                told = TIRunContext(dag_run=session.get(DagRun, task.run.id), max_tries=most_tries)
+            self._starts[key] = self._plain_starts[most_tries] | told.model_dump(mode="json", exclude_unset=True)
+        if key not in self._starts:
+            context = json.loads((reply := serve())[1])
+            if not context.get("xcom_keys_to_clear") and not context.get("loop"):
+                self._starts[key] = context
+                self._plain_starts.update({most_tries: context} if is_usual else {})
+            return reply
         start = "UPDATE task_instance SET state = 'running', start_date = ?, hostname = ?, pid = ? WHERE rowid = ?"
         self._ask(start, [stored_time(datetime.now(UTC)), body["hostname"], body["pid"], task.row])
-        status, content, _ = self._first_starts[key]
-        context = json.loads(content)
+        context = self._starts[key]
         if "upstream_map_indexes" in context:
             context["upstream_map_indexes"] = dict.fromkeys(task.serialized.upstream_task_ids)
-        return status, json.dumps(context).encode(), {}
+        return 200, json.dumps(context).encode(), {}
 
     def _succeed(self, task: TrackedTask, body: dict[str, Any]) -> bool:
         """A success that brings no asset event, nor anything else, is only stored."""

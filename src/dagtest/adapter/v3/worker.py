@@ -16,9 +16,8 @@ from airflow.sdk.execution_time import comms, supervisor, task_runner
 from airflow.sdk.execution_time.xcom import XCom
 from airflow.utils.session import create_session
 
-from dagtest.adapter.database import MetadataDatabase
 from dagtest.adapter.names import is_a, moved
-from dagtest.adapter.rows import load_dag_run, load_tis
+from dagtest.adapter.rows import load_dag_run
 from dagtest.adapter.serving import is_serving, serving
 from dagtest.adapter.tracked import TrackedRun
 from dagtest.adapter.v3 import api, deadlines
@@ -30,6 +29,8 @@ from dagtest.sandbox.time.fibers import Killed
 from dagtest.versions import since
 
 _DURING_A_RUN = PatchGroup()
+_IDS = ["id", "task_id", "dag_id", "run_id", "try_number", "dag_version_id", "region_id", "region_index"]
+_IDS = [name for name in _IDS if name in TaskInstance.model_fields]
 
 
 @mends(f"{TASK_RUNNER}:_execute_task", _DURING_A_RUN)
@@ -72,7 +73,7 @@ def _hear_message(workers: Workers, shortcuts: Shortcuts, send: Any, channel: An
     if is_a(msg, "SucceedTask", "TaskState", "RetryTask") and (fiber := workers.fibers.current):
         # The task has its final state. A worker that is still busy with callbacks after a while is killed.
         fiber.stopped_at = workers.fibers.clock.seconds + conf.getfloat("core", "task_success_overtime")
-    reply = shortcuts.reply(worker.run, msg, lambda: send(channel, msg))
+    reply = shortcuts.reply(worker.run, msg, lambda message: send(channel, message))
     if is_a(msg, "SetXCom", "DeleteXCom"):
         _note_xcom(worker, msg)
     return reply
@@ -114,10 +115,10 @@ class Worker3(Worker):
     _channel: Any = IdleChannel()
 
     @staticmethod
-    def patches(workers: Workers, scheduler: Any, database: MetadataDatabase) -> ExitStack:
-        shortcuts = Shortcuts(workers, database)
+    def patches(workers: Workers, scheduler: Any) -> ExitStack:
+        shortcuts = Shortcuts(workers)
         with _DURING_A_RUN.apply(workers) as undo:
-            undo.enter_context(swapped(database, is_barred=lambda: workers.current is not None))
+            undo.enter_context(swapped(workers.database, is_barred=lambda: workers.current is not None))
             undo.enter_context(_hear_message.apply(workers, shortcuts))
             undo.enter_context(api.server().using(scheduler.job.scheduler_dag_bag, shortcuts.answer))
             return undo.pop_all()
@@ -133,10 +134,10 @@ class Worker3(Worker):
 
     def _identity(self, operator: Any) -> Any:
         assert self.task
-        with serving(), create_session() as session:
-            ti = load_tis([self.task], session)[self.task]
-            names = ("id", "task_id", "dag_id", "run_id", "try_number", "dag_version_id", "region_id", "region_index")
-            fields = {name: getattr(ti, name) for name in names if name in TaskInstance.model_fields}
+        row = self.workers.database.own.execute(
+            f"SELECT {', '.join(_IDS)} FROM task_instance WHERE rowid = ?", [self.task.row]
+        )
+        fields = dict(zip(_IDS, row.fetchone(), strict=True))
         return TaskInstance(**fields, map_index=self.task.result.map_index if operator.get_needs_expansion() else -1)
 
     def run_task(self, operator: Any) -> BaseException | None:

@@ -36,8 +36,7 @@ _WRITING_SQL = re.compile(
 GUARD_WRITES = PatchGroup()
 
 
-def audit_writes(event: str, args: tuple[Any, ...]) -> None:
-    """For `sys.addaudithook`."""
+def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event in _EVENTS:
         if (event != "open" or args[2] & WRITE_FLAGS) and (guard := network_guard()):
             verb, follows_link, places = _EVENTS[event]
@@ -46,8 +45,11 @@ def audit_writes(event: str, args: tuple[Any, ...]) -> None:
                     guard.check_change(Change(verb, _joined(args[path], folder and args[folder]), follows_link))
                 elif verb == "change":
                     guard.check_change(Change(verb, _path_of(args[path])))
-    elif event == "os.exec" and (guard := network_guard()) and guard.is_forked:
+    elif (guard := network_guard()) and guard.is_forked:
         landlock.confine_this_thread(guard.writable, is_watched=False)
+
+
+WRITE_AUDITS = dict.fromkeys([*_EVENTS, "os.exec"], _audit)
 
 
 def _path_of(descriptor: int) -> str:

@@ -22,13 +22,15 @@ postgres_diversions: list[Callable[[str, int | None], str | None]] = []
 """Each gives the folder of the socket that stands in for a host and port, if it has one."""
 
 
-def audit(event: str, args: tuple[Any, ...]) -> None:
-    """For `sys.addaudithook`."""
-    if event in _EVENTS and (guard := network_guard()):
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if guard := network_guard():
         if event in _SENDS:
             _check(guard, *args)
         elif args[0]:
             guard.check_lookup(os.fsdecode(args[0]), _port(args[1]) if args[1:] else None)
+
+
+SOCKET_AUDITS = dict.fromkeys(_EVENTS, _audit)
 
 
 def _check(guard: Guard, sock: socket.socket, address: Any) -> None:
