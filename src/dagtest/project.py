@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import shlex
+import tempfile
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from dagtest.errors import DagtestError
 SETTINGS = {
     "dagtest_dags": "the dags folder (default: dags)",
     "dagtest_fixtures": "the folder of variables, connections and recordings (default: fixtures)",
+    "dagtest_package": "the name under which a deployment has this repository in its dags folder",
     "dagtest_env": "NAME=value lines, for Airflow settings",
     "dagtest_allow_hosts": "host or host:port lines that DAG code may really reach",
     "dagtest_paths": "a deployment's folders, as lines of `/opt/airflow = .`, or `/data` for a scratch folder",
@@ -25,6 +27,7 @@ SETTINGS = {
 CONFIG_FILES = {name: ["pytest"] for name in ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")}
 CONFIG_FILES["pyproject.toml"] = ["tool.pytest.ini_options", "tool.pytest"]
 CONFIG_FILES |= {"tox.ini": ["pytest"], "setup.cfg": ["tool:pytest"]}
+OWN_FILE = "dagtest.ini"  # For a repository whose pytest settings are best left alone. Those win over it.
 
 _USUAL_HOME = Path("/opt/airflow")
 _AIRFLOW_HOME = re.compile(r"^(\$?\{?AIRFLOW_HOME\}?|(~|\$\{?HOME\}?|/root|/usr/local|/home/[^/]+)/airflow)(?=/|$)")
@@ -41,9 +44,13 @@ class Project:
     python_path: tuple[Path, ...] = ()  # pytest's own `pythonpath` setting.
     paths: dict[Path, Path | None] = field(default_factory=dict)  # `dagtest_paths`. None is a scratch folder.
     layout: dict[Path, Path] = field(default_factory=dict, compare=False)  # Where a deployment's folders are here.
+    package: str = ""
 
     @classmethod
     def from_settings(cls, root: Path, settings: Mapping[str, Any]) -> "Project":
+        settings = own_settings(root) | {name: value for name, value in settings.items() if value}
+        if (package := settings.get("dagtest_package", "")) and not package.isidentifier():
+            raise DagtestError(f"dagtest_package takes the name of a Python package, not {package!r}.")
         env = {}
         for line in _lines(settings.get("dagtest_env")):
             name, equals, value = line.partition("=")
@@ -54,11 +61,13 @@ class Project:
         root = root.resolve()
         mapped = dict(_mapped_folder(root, line) for line in _lines(settings.get("dagtest_paths")))
         dags, plugins, layout = _airflow_folders(root, settings.get("dagtest_dags"), mapped)
+        if not plugins.is_dir() and dags != root and (dags.parent / "plugins").is_dir():
+            plugins = dags.parent / "plugins"
         fixtures = (root / (settings.get("dagtest_fixtures") or "fixtures")).resolve()
         paths = settings.get("pythonpath") or []
         paths = shlex.split(paths) if isinstance(paths, str) else paths
         python_path = tuple((root / path).resolve() for path in paths)
-        return cls(root, dags, plugins, fixtures, env, tuple(hosts), python_path, mapped, layout)
+        return cls(root, dags, plugins, fixtures, env, tuple(hosts), python_path, mapped, layout, package)
 
     @classmethod
     def find(cls, start: Path) -> "Project | None":
@@ -88,6 +97,7 @@ class Project:
     def import_roots(self) -> list[Path]:
         """What a deployment can import from."""
         added = [*self.deployed_python_path, *self.python_path]
+        added += [Path(_link_to(self.root, self.package).name)] if self.package else []
         return list(dict.fromkeys([self.dags, self.plugins, self.root / "config", *added, self.root]))
 
     def relative(self, path: Path | str) -> str:
@@ -97,8 +107,26 @@ class Project:
 
 
 def has_dags(folder: Path) -> bool:
-    """Whether it has a dags folder, by that name or by the one in its airflow.cfg."""
-    return (folder / "dags").is_dir() or _airflow_folders(folder.resolve(), None, {})[0].is_dir()
+    """Whether it has a dags folder, by that name or by the one in its dagtest.ini or airflow.cfg."""
+    is_plain = (folder / "dags").is_dir() or (folder / OWN_FILE).is_file()
+    return is_plain or _airflow_folders(folder.resolve(), None, {})[0].is_dir()
+
+
+def own_settings(root: Path) -> dict[str, Any]:
+    found = sections_of(root / OWN_FILE) if (root / OWN_FILE).is_file() else {}
+    return dict(found["dagtest"]) if "dagtest" in found else {}
+
+
+def airflow_cfg(root: Path) -> Path | None:
+    return next(filter(Path.is_file, (root / folder / "airflow.cfg" for folder in ("", "config", "airflow"))), None)
+
+
+@functools.cache
+def _link_to(root: Path, name: str) -> "tempfile.TemporaryDirectory[str]":
+    """A folder from which the project imports as the package `name`, whatever its own folder is called."""
+    folder = tempfile.TemporaryDirectory(prefix="dagtest-package-")
+    Path(folder.name, name).symlink_to(root)
+    return folder
 
 
 def _mapped_folder(root: Path, line: str) -> tuple[Path, Path | None]:
@@ -112,8 +140,8 @@ def _airflow_folders(
     root: Path, given_dags: str | None, mapped: Mapping[Path, Path | None]
 ) -> tuple[Path, Path, dict[Path, Path]]:
     """The dags and plugins folders, and the layout that leads to them. An airflow.cfg never leads out of `root`."""
-    file = next(filter(Path.is_file, (root / folder / "airflow.cfg" for folder in ("", "config", "airflow"))), None)
-    core = _sections(file)["core"] if file and "core" in _sections(file) else {}
+    file = airflow_cfg(root)
+    core = sections_of(file)["core"] if file and "core" in sections_of(file) else {}
     home = root / "airflow" if core and file == root / "airflow/airflow.cfg" else root
     known = {root: root} | {deployed: here for deployed, here in mapped.items() if here}
     named_dags = _as_deployed(core.get("dags_folder") or "dags", known)
@@ -155,7 +183,7 @@ def pytest_settings(folder: Path) -> Mapping[str, Any] | None:
     """The settings that pytest would read in `folder`, or None if it has none."""
     for name, sections in CONFIG_FILES.items():
         if (path := folder / name).is_file():
-            found = _sections(path)
+            found = sections_of(path)
             for section in sections:
                 if section in found:
                     return found[section]
@@ -164,7 +192,7 @@ def pytest_settings(folder: Path) -> Mapping[str, Any] | None:
     return None
 
 
-def _sections(path: Path) -> Mapping[str, Any]:
+def sections_of(path: Path) -> Mapping[str, Any]:
     try:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix != ".toml":

@@ -5,7 +5,8 @@ import signal
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dagtest.adapter.names import is_a
+from dagtest.adapter.names import is_a, moved
+from dagtest.adapter.structure import SHORT_CIRCUITS, arguments, ways_out
 from dagtest.adapter.timetable import as_moment, core_timetable
 from dagtest.patching import PatchGroup, mends, speeds_up
 
@@ -44,6 +45,17 @@ def _uses(role: str, things: Any) -> Iterator[AssetUse]:
         elif ("Asset" in kinds or "Dataset" in kinds) and (hasattr(thing, "name") or hasattr(thing, "uri")):
             made_by = "outlet" if getattr(thing, "watchers", None) else role
             yield AssetUse(made_by, getattr(thing, "name", ""), getattr(thing, "uri", ""))
+
+
+def neutral_result(task: Any, text: str) -> Any:
+    """The stub's result with which the most tasks go on."""
+    if ways := ways_out(task):
+        return True if is_a(task, *SHORT_CIRCUITS) else ways
+    if any(task.iter_mapped_dependants()):
+        return []
+    given = [arguments(each).get(name) for each in task.dag.tasks for name in each.template_fields]
+    keys = {key for source, key in moved("XComArg").iter_xcom_references(given) if source.task_id == task.task_id}
+    return dict.fromkeys(sorted(keys - {"return_value"}), text) or None
 
 
 def cron_lines_that_never_come(dag: Any) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Watches DAG code ask for variables and connections."""
 
 import os
+import traceback
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -38,6 +39,7 @@ class Lookups:
         self._database = database
         self._listeners: list[Seen] = []
         self.deleted: set[str] = set()  # The variables of the environment that the current test has deleted.
+        self.wanted_types: dict[str, str] = {}  # For a missing connection, the type of the hook that asked for it.
         _PATCHES.apply(self, on_import=True)
 
     @contextmanager
@@ -108,7 +110,12 @@ class Lookups:
     @mends(f"{_BACKEND}.get_conn_value", _PATCHES)
     def _get_connection(self, get: Any, backend: Any, conn_id: str, *args: Any, **options: Any) -> Any:
         """A file must be parsed again when a connection that it read changes."""
-        self._note(Lookup("connection", str(conn_id)))
+        self._note(lookup := Lookup("connection", str(conn_id)))
+        for frame, _ in traceback.walk_stack(None) if lookup.env_name not in os.environ else ():
+            if frame.f_code.co_name == "get_connection" and (
+                kind := getattr(frame.f_locals.get("cls"), "conn_type", 0)
+            ):
+                self.wanted_types[lookup.key] = str(kind)
         return (value := get(backend, to_environ(conn_id.upper()), *args, **options)) and from_environ(value)
 
 

@@ -1,6 +1,9 @@
 """The templates and params of a DAG, read without running it."""
 
+import inspect
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from dagtest.adapter.names import is_a
@@ -37,6 +40,22 @@ def notifiers(owner: Any) -> Iterator[tuple[str, str, Any, list[str]]]:
                 for field in each.template_fields:
                     for text in _texts(getattr(each, field, None), set()):
                         yield f"{field} of its on_{event}_callback", text, each, [*added, *each.template_fields]
+
+
+def work_as_text(task: Any) -> str:
+    """A task's templated arguments, its function's source, and the text and functions that this names."""
+    given = arguments(task)
+    parts = [f"{field} {text}" for field in task.template_fields for text in _texts(given.get(field), set())]
+    if inspect.isfunction(function := getattr(task, "python_callable", given.get("python_callable"))):
+        with suppress(OSError, ValueError):
+            names = inspect.getclosurevars(function)
+            for each in (function, *names.globals.values(), *names.nonlocals.values()):
+                parts += (
+                    [inspect.getsource(each)]
+                    if inspect.isfunction(each)
+                    else [str(each)] * isinstance(each, str | Path)
+                )
+    return "\n".join(parts)
 
 
 def run_kinds(dag: Any) -> list[str]:

@@ -4,7 +4,7 @@ import ast
 import functools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from dagtest.imports import closure
@@ -14,9 +14,10 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _AIRFLOWS_MAKERS = {"DAG", "dag", "asset"}
 
 
-def files_to_check(session: Session) -> list[Path]:
-    imported, roots = session.parser.dag_files(), session.project.import_roots
-    others = sorted({*filter(Path.is_file, session.parser.files())} - {*imported})
+def files_to_check(session: Session, among: Collection[Path] | None = None) -> list[Path]:
+    files = [path for path in session.parser.files() if (among is None or path in among) and path.is_file()]
+    imported, roots = [*filter(session.sandbox.airflow.might_contain_dag, files)], session.project.import_roots
+    others = sorted({*files} - {*imported})
     known: dict[Path, set[str]] = {}
     return imported + [path for path in others if _calls_a_maker(path, roots, known)]
 

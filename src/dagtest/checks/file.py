@@ -1,14 +1,11 @@
 """All that can be learned from one DAG file by itself."""
 
 import ast
-import faulthandler
-import json
 import os
 import re
 import traceback
 from collections import Counter
 from collections.abc import Iterator
-from functools import reduce
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -19,16 +16,16 @@ from dagtest.adapter.snapshot import snapshot
 from dagtest.adapter.structure import arguments, shape
 from dagtest.checks import deployment, stability
 from dagtest.checks.findings import MADE_UP, DagFacts, FileResult, Finding, Reference, line_of, source_of
-from dagtest.checks.placeholders import Placeholders
+from dagtest.checks.importing import Import, own_frames
+from dagtest.checks.placeholders import Placeholders, connection_type
 from dagtest.checks.templates import TemplateCheck
 from dagtest.errors import DagtestError, did_you_mean
-from dagtest.fixtures.values import fixture_pools
+from dagtest.fixtures.values import fixture_env, fixture_pools
 from dagtest.imports import closure
 from dagtest.parsing.parser import ParsedFile
 from dagtest.session.session import Session
 
 _STOPPED_WRITE = re.compile(r"parsing (.+?) tried to (?!reach)([a-z ]+ (/.*?)(?: through a child process)?), and was")
-_NEVER_FROM_A_VALUE = (ImportError, NameError, SyntaxError, DagtestError)
 _MEANT_FOR_DAG_FACTORY = re.compile(
     r"""[ \t{]["']?(tasks|task_groups)["']? *:|\b(operator|decorator)["']? *: *\S+\.\w"""
 )
@@ -81,52 +78,33 @@ class FileCheck:
         self._result.passed_over = [dag.dag_id for dag in parsed.dags if dag.dag_id not in seen]
         if parsed.error and not is_helper:
             cause = "This file seems to make a DAG, but Airflow's safe mode passes over it. Nor does it import:\n"
-            name = "note" if self._may_be_the_guess(parsed) else "safe-mode"
-            self._add(name, None, cause + parsed.error.replace(f"{session.project.root}/", ""))
+            name = "note" if self._import.blames_a_placeholder else "safe-mode"
+            self._add(name, None, cause + parsed.error)
         return self._result
 
-    def _add(self, name: str, line: int | None, cause: str, fix: str = "", dag_id: str | None = None) -> None:
-        finding = Finding(name, self._result.file, line, self._session.scrubber.text(cause), fix, dag_id)
+    def _add(self, name: str, line: int | None, cause: str, fix: str = "", **more: Any) -> None:
+        root, home = f"{self._session.project.root}/", str(self._session.sandbox.home.path)
+        cause, gist = (
+            self._session.scrubber.text(text.replace(root, "").replace(home, "$AIRFLOW_HOME"))
+            for text in (cause, more.pop("gist", ""))
+        )
+        finding = Finding(name, self._result.file, line, cause, fix, gist=gist, **more)
         (self._result.notes if name == "note" else self._result.findings).append(finding)
 
     def _parse(self) -> ParsedFile:
-        """A variable or connection with no fixture is made up: as text, then as a number, then as JSON."""
-        for guess in self._guesses():
-            while True:
-                for each in self._needed:
-                    text = (guess or _made_up(each.key)) if each.kind == "variable" else f"http://{MADE_UP}"
-                    os.environ[each.env_name] = self._result.guessed[each.env_name] = text
-                # Airflow's own limit is a signal, which C code and `except BaseException` outlast.
-                limit = self._airflow.import_timeout(self._path)
-                faulthandler.dump_traceback_later(limit + 5 if limit > 0 else 3600, exit=True, file=2)
-                parsed = self._session.parser.parse(self._path, force=True)
-                faulthandler.cancel_dump_traceback_later()
-                said = f"{type(parsed.exception).__name__} {parsed.exception}"
-                named = (each for each in parsed.missing if each.key in said)
-                blamed = {each for each in named if each.kind[:4] in said.lower()}
-                if blamed <= self._needed:
-                    break
-                self._needed |= blamed
-            if not self._may_be_the_guess(parsed):
-                break
-        return parsed
-
-    def _guesses(self) -> Iterator[str]:
-        yield from ("", "1")
-        tree: dict[str, Any] = {}  # With each chain of keys that the file looks up in anything.
-        chains = re.findall(r"""(?:\[["'][\w-]+["']\])+""", self._source)
-        for chain in sorted(chains, key=lambda chain: chain.count("["), reverse=True):
-            *parents, leaf = re.findall(r"[\w-]+", chain)
-            reduce(lambda node, key: node.setdefault(key, {}), parents, tree).setdefault(leaf, _made_up(leaf))
-        yield json.dumps(tree)
-
-    def _may_be_the_guess(self, parsed: ParsedFile) -> bool:
-        error = parsed.exception
-        return bool(self._needed) and isinstance(error, Exception) and not isinstance(error, _NEVER_FROM_A_VALUE)
+        self._import = Import(self._session, self._path)
+        self._result.guessed = self._import.made_up
+        self._needed |= self._import.made_up.keys()
+        if record := self._session.modules.records.get(self._path.resolve()):
+            readers = {file for each in self._session.modules.used_by(record) for file in each.clock_readers}
+            self._result.clock_readers = sorted(map(self._session.project.relative, readers))
+        return self._import.parsed
 
     def _explain(self, parsed: ParsedFile) -> None:
         error, text = parsed.exception, parsed.error or ""
-        line = next((line for each in _chain(error) for line in self._lines(each)), None)
+        frames = [(Path(file).resolve(), line) for each in _chain(error) for file, line in own_frames(each)[::-1]]
+        line = next((line for file, line in frames if file == self._path.resolve()), None)
+        origin = self._session.project.relative(frames[0][0]) if frames else ""
         if (record := self._session.modules.records.get(self._path.resolve())) and record.requested:
             self._add("network", None, "Importing this file uses the network: it makes an HTTP request.")
         every = {id(dag): dag.dag_id for dag in (*parsed.dags, *(record.dags if record else ()))}
@@ -136,28 +114,37 @@ class FileCheck:
             self._add("duplicate-id", line_of(self._source, dag_id), cause, dag_id=dag_id)
         if not text or text.startswith("AirflowDagDuplicatedIdException"):
             return
-        if self._may_be_the_guess(parsed):
-            names = ", ".join(sorted(repr(each.key) for each in self._needed))
-            self._add("note", line, f"This file was not checked: it needs a fixture for {names} to import.")
+        last = "".join(traceback.format_exception_only(error)[-1 * isinstance(error, SyntaxError) :]) if error else text
+        gist = re.sub(r" at 0x\w+| \(/\S*\)|[ :]line \d+", "", last.strip().partition("\n")[0])
+        if self._import.blames_a_placeholder:
+            names = ", ".join(sorted(repr(each.key) for each in self._needed)) or "a placeholder"
+            self._add("note", line, f"This file was not checked: it needs a fixture for {names} to import. {gist}")
         elif isinstance(error, DagtestError) and (write := _STOPPED_WRITE.match(text)):
             who = "this file" if write[1] == self._result.file else write[1]
-            self._add("write", line or line_of(self._source, write[3]), f"Importing {who} tries to {write[2]}.")
+            line, gist = line or line_of(self._source, write[3]), re.sub(r"\d+", "0", f"It tries to {write[2]}.")
+            self._add("write", line, f"Importing {who} tries to {write[2]}.", origin=origin, gist=gist)
         elif isinstance(error, DagtestError) and text.startswith("parsing "):
             address = "".join(next(iter(re.findall(r"tried to reach (\S+?),? |\n  ([A-Z]+ \S+)", text)), text))
             host = re.sub(r"^.*://|[:/].*", "", address)
             line = line or line_of(self._source, host)
-            self._add("network", line, f"Importing this file uses the network: {address}")
+            self._add("network", line, f"Importing this file uses the network: {address}", origin=origin, gist=host)
         elif isinstance(error, SystemExit):
-            self._add("exit", line, f"Importing this file exits, with {error.code!r}.")
+            self._add(
+                "exit",
+                line,
+                f"Importing this file exits, with {error.code!r}.",
+                is_certain=not self._result.guessed and "environ" not in self._source,
+            )
         elif any(is_a(each, "AirflowTaskTimeout") for each in _chain(error)):
             limit = self._airflow.import_timeout(self._path)
             self._add("hang", line, f"Importing this file timed out: it hangs for over {limit:g} s.")
         elif cycle := re.search(r"Cycle detected.*?(\S+)$", text, re.MULTILINE):
-            self._add("cycle", line_of(self._source, cycle[1]), cycle[0])
+            self._add("cycle", line_of(self._source, cycle[1]), cycle[0], is_certain=True)
         else:
             project = self._session.project
             is_off_path = isinstance(error, ModuleNotFoundError) and deployment.is_off_path(error.name or "", project)
-            self._add("import-error", line, text.replace(f"{project.root}/", ""), deployment.FIX * is_off_path)
+            more = {"origin": origin, "gist": gist, "is_certain": self._import.is_certain()}
+            self._add("import-error", line, text, deployment.FIX * is_off_path, **more)
 
     def _explain_yaml(self, logged: list[Any], parsed: ParsedFile) -> None:
         for record in logged:
@@ -169,7 +156,7 @@ class FileCheck:
                 cause = f"dag-factory only logs this: {record.getMessage()}\n{why}"
                 name = "note" if any(each.key in why for each in parsed.missing) else "import-error"
                 fix = "Mend the YAML file. Airflow shows neither its DAGs nor an error." * (name != "note")
-                self._add(name, None, cause.replace(f"{self._session.project.root}/", ""), fix)
+                self._add(name, None, cause, fix)
 
     def _examine_scheduling(self, dag: Any) -> None:
         for cron in cron_lines_that_never_come(dag):
@@ -180,20 +167,16 @@ class FileCheck:
             if pool not in (*listed, "default_pool", None) and MADE_UP not in str(pool):
                 cause = f"Task {task_id!r} of DAG {dag.dag_id!r} never gets a slot: the project has no pool {pool!r}."
                 fix = f"Add it to the project's pools, or correct the name. {did_you_mean(str(pool), listed)}"
-                self._add("pool", line_of(self._source, dag.dag_id, str(pool)), cause, fix, dag.dag_id)
-
-    def _lines(self, error: BaseException) -> Iterator[int | None]:
-        """The lines of this file at which `error` arose, innermost first."""
-        places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        if isinstance(error, SyntaxError):
-            places.append((str(error.filename), error.lineno or 1))
-        return (line for name, line in reversed(places) if Path(name).resolve() == self._path.resolve())
+                self._add("pool", line_of(self._source, dag.dag_id, str(pool)), cause, fix, dag_id=dag.dag_id)
 
     def _examine_tasks(self, dag: Any) -> None:
         self._result.dags.append(facts := DagFacts(shape(dag, self._session.project), [*dag.task_group_dict]))
         facts.assets = assets(dag)
         # With a made-up number or JSON value, tasks and params may be missing that the real one would give.
-        trusted = all(value.removeprefix("http://").startswith(MADE_UP) for value in self._result.guessed.values())
+        trusted = all(
+            each.kind == "connection" or (isinstance(value, str) and MADE_UP in value)
+            for each, value in self._result.guessed.items()
+        )
         templates = TemplateCheck(dag, self._airflow)
         faults: dict[tuple[str, str, str], list[tuple[str, tuple[str, str]]]] = {}
         for task_id, task in [*dag.task_dict.items(), ("", dag)]:
@@ -202,16 +185,20 @@ class FileCheck:
                 if trusted and not (self._result.guessed and re.search(f"{MADE_UP}|template file", cause)):
                     faults.setdefault((text, cause, fix), []).append((task_id, where))
             for reference in dict.fromkeys([*templates.references, *(_operator_references(task) if task_id else [])]):
-                if trusted and not (self._result.guessed and MADE_UP in repr(reference)):
+                if trusted and MADE_UP not in repr(reference):
                     line = line_of(self._source, *where, reference.member or reference.dag_id)
                     facts.references.append((task_id, reference, line))
             templates.references.clear()
-            used = (value for name, value in (arguments(task) if task_id else {}).items() if name.endswith("conn_id"))
-            templates.connections.update(filter(_is_literal, used))
+            for name, conn_id in (arguments(task) if task_id else {}).items():
+                if name.endswith("conn_id") and _is_literal(conn_id):
+                    templates.connections.add(conn_id)
+                    module = getattr(task, "operator_class", type(task)).__module__.partition("airflow.providers.")[2]
+                    self._result.connection_types[conn_id] = connection_type(name, *[module] * (name == "conn_id"))
         for (text, cause, fix), [(task_id, where), *more] in faults.items():
             who = f"Task {task_id!r}{f' (and {len(more)} more)' if more else ''} of " * bool(task_id)
             who += f"DAG {dag.dag_id!r}"
-            self._add("template", line_of(self._source, *where, text), f"{who} {cause}", fix, dag.dag_id)
+            about = {"dag_id": dag.dag_id, "gist": f"DAG {dag.dag_id!r} {cause}", "times": 1 + len(more)}
+            self._add("template", line_of(self._source, *where, text), f"{who} {cause}", fix, **about)
         self._needed |= {Lookup("variable", key) for key in templates.variables}
         self._needed |= {Lookup("connection", key) for key in templates.connections}
 
@@ -220,24 +207,27 @@ class FileCheck:
         late = deployment.late_imports(self._source, self._session.project) if self._result.imported else []
         for line, module in late:
             self._add("import-error", line, f"A task that imports {module!r} fails in a deployment.", deployment.FIX)
-        if not self._result.imported or not re.search(r"Variable|conn|set\(|(?<![{])\{[^{:]*\}", self._source):
+        if not self._result.imported or not re.search(r"Variable|conn|Hook|set\(|(?<![{])\{[^{:]*\}", self._source):
             return
         for node in ast.walk(ast.parse(self._path.read_bytes())):
             match node:
                 case ast.Set() | ast.SetComp() | ast.Call(func=ast.Name(id="set" | "frozenset")):
                     self._result.uses_sets = True
-        asked = Placeholders([self._path])
-        self._needed |= {Lookup("variable", key) for key in asked.required}
-        self._needed |= {Lookup("connection", key) for key in asked.connection_types}
+        asked = Placeholders([self._path] * bool(re.search("Variable|conn|Hook", self._source)))
+        self._needed |= {Lookup("variable", key) for key in asked.shapes}
+        self._needed |= {Lookup("connection", key) for key in asked.connections}
 
     def _note_fixtures(self, looked_up: list[Lookup]) -> None:
         result, project = self._result, self._session.project
         for each in sorted({*self._needed, *looked_up}):
-            if MADE_UP not in each.key and (each.env_name not in os.environ or each.env_name in result.guessed):
+            if MADE_UP not in each.key and (each.env_name not in os.environ or each in result.guessed):
                 if each in self._needed:
                     (result.variables if each.kind == "variable" else result.connections).add(each.key)
                 file = project.relative(project.fixtures / f"{each.kind}s.yaml")
-                self._add("note", line_of(self._source, each.key), f"The {each.kind} {each.key!r} is not in {file}.")
+                unfit = " with a value that suits this file" * (each.env_name in fixture_env(project))
+                self._add(
+                    "note", line_of(self._source, each.key), f"The {each.kind} {each.key!r} is not in {file}{unfit}."
+                )
 
 
 def _operator_references(task: Any) -> Iterator[Reference]:
@@ -251,10 +241,6 @@ def _operator_references(task: Any) -> Iterator[Reference]:
         if _is_literal(group := given.get("external_task_group_id")):
             members.append(Reference("external_task_group_id", dag_id, group))
         yield from members or [Reference("external_dag_id", dag_id)]
-
-
-def _made_up(key: str) -> str:
-    return re.sub(r"\W", "_", f"{MADE_UP}_{key}")
 
 
 def _is_literal(value: object) -> TypeGuard[str]:

@@ -2,11 +2,14 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from dagtest.adapter.checking import AssetUse
+from dagtest.adapter.lookups import Lookup
 from dagtest.results import DagShape
 
 MADE_UP = "placeholder"  # The start of each value that stands in for a missing fixture.
@@ -46,6 +49,16 @@ class Finding:
     cause: str
     fix: str = ""
     dag_id: str | None = None
+    origin: str = ""  # The project's file that is at fault, which may be a helper of `file`.
+    gist: str = ""  # The cause, in words that no edit elsewhere changes. By default, its first line.
+    times: int = 1  # How many tasks have it.
+    is_certain: bool = False  # Whether the file imports on no deployment. That cannot become a known finding.
+
+    @property
+    def entry(self) -> str:
+        """Its line in the file of known findings."""
+        gist = self.gist or self.cause.strip().partition("\n")[0]
+        return " ".join(f"{self.origin or self.file}: [{self.name}] {gist[:200]}".split())
 
     @property
     def advice(self) -> str:
@@ -63,6 +76,30 @@ class Finding:
             for special, text in (("[%\r\n:,]", file), ("[%\r\n]", f"{self.cause}\nFix: {self.advice}"))
         )
         return f"::error file={file}{f',line={self.line}' if self.line else ''},title=dagtest {self.name}::{message}"
+
+
+def annotate(lines: list[str], show: Callable[[str], object]) -> None:
+    """Under GitHub Actions, show each annotation that no earlier step of the job has shown."""
+    if os.environ.get("GITHUB_ACTIONS") == "true" and lines:
+        shown = Path(os.environ["RUNNER_TEMP"], "dagtest-annotations") if os.environ.get("RUNNER_TEMP") else None
+        with open(shown or os.devnull, "a+", encoding="utf-8") as file:  # noqa: PTH123
+            file.seek(0)
+            for line in sorted({*lines} - {*file.read().split("\n")}):
+                show(line)
+                print(line, file=file)
+
+
+def by_cause(findings: Iterable[Finding]) -> list[Finding]:
+    """Findings with one cause, as one."""
+    groups = defaultdict(list)
+    for each in findings:
+        groups[each if each.name == "template" else each.entry].append(each)
+    found = []
+    for first, *more in groups.values():
+        names = [*dict.fromkeys(each.dag_id or each.file for each in (first, *more))][1:]
+        also = f"\nThe same cause is in {len(names)} more: {', '.join(names[:5])}{', ...' * bool(names[5:])}"
+        found.append(replace(first, cause=first.cause + also * bool(names)))
+    return found
 
 
 @dataclass(frozen=True)
@@ -88,12 +125,15 @@ class FileResult:
     file: str  # Relative to the project's root.
     dags: list[DagFacts] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    known: list[Finding] = field(default_factory=list)
     notes: list[Finding] = field(default_factory=list)
     variables: set[str] = field(default_factory=set)
     """Those that the file asks for and that have no fixture. So too for `connections`."""
     connections: set[str] = field(default_factory=set)
-    guessed: dict[str, str] = field(default_factory=dict)
-    """The `AIRFLOW_VAR_*` and `AIRFLOW_CONN_*` values that were made up, in place of fixtures, to import it."""
+    connection_types: dict[str, str] = field(default_factory=dict)
+    guessed: dict[Lookup, Any] = field(default_factory=dict)
+    """The values that were made up, in place of fixtures, to import it."""
+    clock_readers: list[str] = field(default_factory=list)  # Which of the project's files read the clock for it.
     imported: bool = False
     tags: dict[str, list[str]] = field(default_factory=dict)
     serialized: dict[str, str] = field(default_factory=dict)
@@ -112,10 +152,15 @@ class FileResult:
 @dataclass
 class CheckResult:
     files: list[FileResult]
+    mended: list[str] = field(default_factory=list)  # A line about each known finding that is gone.
 
     @property
     def findings(self) -> list[Finding]:
-        return [finding for file in self.files for finding in file.findings]
+        return by_cause(finding for file in self.files for finding in file.findings)
+
+    @property
+    def known(self) -> list[Finding]:
+        return by_cause(finding for file in self.files for finding in file.known)
 
     @property
     def notes(self) -> list[Finding]:

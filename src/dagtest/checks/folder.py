@@ -2,30 +2,50 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from dagtest.checks import stability
+from dagtest.checks import stability, waivers
 from dagtest.checks.assets import asset_findings
 from dagtest.checks.findings import MADE_UP, CheckResult, DagFacts, FileResult, Finding, line_of, source_of
 from dagtest.checks.processes import Progress, parse_under_seeds, thorough_seed
-from dagtest.checks.waivers import waive
+from dagtest.checks.related import related_files
 from dagtest.errors import did_you_mean
 from dagtest.project import Project
 
 
-def check_project(project: Project, progress: Progress = lambda done, total: None) -> CheckResult:
-    """Check every DAG file. They are imported in other processes, and no task runs."""
-    both = zip(*parse_under_seeds(project, (1, 2), None, progress), strict=False)
+def check_project(
+    project: Project, progress: Progress = lambda done, total: None, paths: Sequence[Path] = ()
+) -> CheckResult:
+    """Check every DAG file, or those at and under `paths`. They are imported in other processes, and no task runs."""
+    if not paths:
+        files = _check(project, progress, None)
+        gone = sorted(waivers.read_known(project) - waivers.todays(project, files))
+        return CheckResult(files, [f"Mended, so run `dagtest check --update`: {entry}" for entry in gone])
+
+    def is_asked(*names: str) -> bool:
+        return any((project.root / name).resolve().is_relative_to(path) for name in names for path in paths)
+
+    files = _check(project, progress, related_files(project, paths))
+    # What seems to be missing may be in a file that was left out.
+    if any(each.name in ("reference", "asset") for file in files if is_asked(file.file) for each in file.findings):
+        files = _check(project, progress, None)
+    for file in (file for file in files if not is_asked(file.file)):
+        file.findings, file.notes = [each for each in file.findings if each.origin and is_asked(each.origin)], []
+    return CheckResult([file for file in files if file.findings or is_asked(file.file)])
+
+
+def _check(project: Project, progress: Progress, among: list[Path] | None) -> list[FileResult]:
+    both = zip(*parse_under_seeds(project, (1, 2), among, progress), strict=False)
     pairs = [(a, b) if thorough_seed(Path(a.file).name) == 1 else (b, a) for a, b in both]
     files = [file for file, _ in pairs]
     sources = {file.file: source_of(project.root / file.file) for file in files}
-    steady = [file for file, other in pairs if _compare(file, other, sources[file.file])]
+    steady = [file for file, other in pairs if _compare(project, file, other)]
     # A set of two keeps its order under half of all seeds, so a file with sets gets more of them.
     if doubtful := [file for file in steady if file.uses_sets]:
         passes = parse_under_seeds(project, (3, 4), [project.root / file.file for file in doubtful], progress)
-        for file, *others in zip(doubtful, *passes, strict=True):
-            all(_compare(file, other, sources[file.file]) for other in others)
+        for file in doubtful:
+            all(_compare(project, file, other) for each in passes for other in each if other.file == file.file)
     homes = defaultdict(list)
     for file in files:
         for dag in file.dags:
@@ -44,17 +64,24 @@ def check_project(project: Project, progress: Progress = lambda done, total: Non
     for file in files:
         for finding in _across_files(file, sources[file.file], homes, may_exist):
             (file.notes if finding.name == "note" else file.findings).append(finding)
-        waive(project, file)
-    return CheckResult(files)
+        file.snapshots = {dag_id: each for dag_id, each in file.snapshots.items() if len(homes[dag_id]) == 1}
+    waivers.waive(project, *files)
+    return files
 
 
-def _compare(file: FileResult, other: FileResult, source: str) -> bool:
+def _compare(project: Project, file: FileResult, other: FileResult) -> bool:
     file.snapshots = {key: each for key, each in file.snapshots.items() if each == other.snapshots.get(key)}
-    changes = stability.difference(file, other) if file.imported else []
+    changes = [*stability.difference(file, other)] if file.imported else []
     for dag_id, name, how in changes:
         cause = f"{f'DAG {dag_id!r}' if dag_id else 'This file'} differs between two parses, in {how}"
-        line = line_of(source, dag_id or "", f"{name}=" if f"{name}=" in source else name)
-        file.findings.append(Finding("unstable", file.file, line, cause, dag_id=dag_id))
+        sources = {each: source_of(project.root / each) for each in (file.file, *file.clock_readers)}
+        line = line_of(source := sources[file.file], dag_id or "", f"{name}=" if f"{name}=" in source else name)
+        readers = [each for each in sources if each in file.clock_readers]
+        origin = next((each for each in readers if name in sources[each]), (readers or [file.file])[0])
+        origin = origin if name.endswith("_date") or name in sources[origin] else file.file
+        cause += f" The clock is read in {origin}." * (origin != file.file)
+        gist = f"Two parses differ in {name}."
+        file.findings.append(Finding("unstable", file.file, line, cause, "", dag_id, origin, gist))
     return not changes
 
 
@@ -74,14 +101,16 @@ def _across_files(
             if reference.dag_id not in homes:
                 name = "note" if may_exist(reference.dag_id) else "reference"
                 cause = f"{says} DAG {reference.dag_id!r}, which is not among the DAGs that were loaded."
-                yield Finding(name, file.file, line, cause, _fix(reference.dag_id, homes), dag_id)
+                gist = f"There is no DAG {reference.dag_id!r}."
+                yield Finding(name, file.file, line, cause, _fix(reference.dag_id, homes), dag_id, gist=gist)
             elif reference.member:
                 is_group = reference.by == "external_task_group_id"
                 targets = homes[reference.dag_id]
                 known = [name for _, each in targets for name in (each.groups if is_group else each.shape.tasks)]
                 if reference.member not in known and not any(home.guessed and home is not file for home, _ in targets):
                     cause = f"{says} {reference.member!r}, which is not in DAG {reference.dag_id!r}."
-                    yield Finding("reference", file.file, line, cause, _fix(reference.member, known), dag_id)
+                    gist = f"DAG {reference.dag_id!r} has no {reference.member!r}."
+                    yield Finding("reference", file.file, line, cause, _fix(reference.member, known), dag_id, gist=gist)
 
 
 def _fix(name: str, known: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """Takes DAG files through a worker process, and starts another past a file that hangs or kills it."""
 
 import contextlib
+import faulthandler
 import os
 import pickle
 import re
@@ -35,13 +36,13 @@ def parse_under_seeds(
 
     def parse_all(seed: int) -> list[FileResult]:
         results: list[FileResult] = []
-        files = paths
+        files = None
         while not stopping and (files is None or len(results) < len(files)):
-            with tempfile.TemporaryFile() as log, _worker(seed, scratch, log) as worker:
+            with tempfile.TemporaryFile() as log, started("worker", seed, scratch, log) as worker:
                 workers.append(worker)
-                messages = _messages(worker, (project, files and files[len(results) :], seed))
+                messages = replies(worker, (project, files[len(results) :] if files else paths, seed))
                 if not isinstance(listed := next(messages, None), list):
-                    raise listed or DagtestError(f"Airflow does not start:\n{_read(log)[-3000:]}")
+                    raise listed or DagtestError(f"Airflow does not start:\n{end_of(log)[-3000:]}")
                 files = files or listed
                 for _, result in zip(listed, messages, strict=False):
                     results.append(result)
@@ -61,9 +62,9 @@ def parse_under_seeds(
 
 
 @contextlib.contextmanager
-def _worker(seed: int, scratch: str, log: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
+def started(module: str, seed: int, scratch: str, log: IO[bytes]) -> Iterator["subprocess.Popen[bytes]"]:
     env = os.environ | {"PYTHONHASHSEED": str(seed), "TMPDIR": scratch}
-    command = [sys.executable, "-P", "-m", "dagtest.checks.worker"]
+    command = [sys.executable, "-P", "-m", f"dagtest.checks.{module}"]
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=env, start_new_session=True) as worker:
         try:
@@ -73,7 +74,7 @@ def _worker(seed: int, scratch: str, log: IO[bytes]) -> Iterator["subprocess.Pop
                 os.killpg(worker.pid, signal.SIGKILL)  # With whatever the DAG files started.
 
 
-def _messages(worker: "subprocess.Popen[bytes]", job: object) -> Iterator[Any]:
+def replies(worker: "subprocess.Popen[bytes]", job: object) -> Iterator[Any]:
     assert worker.stdin
     assert worker.stdout
     with contextlib.suppress(EOFError, BrokenPipeError):
@@ -83,8 +84,21 @@ def _messages(worker: "subprocess.Popen[bytes]", job: object) -> Iterator[Any]:
             yield pickle.load(worker.stdout)
 
 
+def job_and_sender() -> tuple[Any, Callable[[object], None]]:
+    """A worker's end of `replies`. Whatever DAG code prints goes to the log."""
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    faulthandler.enable(all_threads=False)
+
+    def send(message: object) -> None:
+        pickle.dump(message, results)
+        results.flush()
+
+    return pickle.load(sys.stdin.buffer), send
+
+
 def _death(project: Project, path: Path, code: int, log: IO[bytes]) -> FileResult:
-    text = _read(log)
+    text = end_of(log)
     stack = re.split(r"(?m)^(?=Timeout \(|Fatal Python error)", text)[1:][-1:]  # As faulthandler writes it.
     line = re.search(rf'{re.escape(ascii(path.name)[1:-1])}", line (\d+) in', "".join(stack))
     if stack and stack[0].startswith("Timeout"):
@@ -99,6 +113,6 @@ def _death(project: Project, path: Path, code: int, log: IO[bytes]) -> FileResul
     return FileResult(file, findings=[Finding(name, file, int(line[1]) if line else None, cause)])
 
 
-def _read(log: IO[bytes]) -> str:
+def end_of(log: IO[bytes]) -> str:
     log.seek(max(0, log.seek(0, os.SEEK_END) - 100_000))
     return log.read().decode(errors="replace")

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -23,31 +24,33 @@ def comparable(serialized: dict[str, Any]) -> str:
     return re.sub(r" at 0x[\da-f]+", "", text)
 
 
-def difference(first: FileResult, second: FileResult) -> list[tuple[str | None, str, str]]:
-    """For each DAG that differs: its id, the name of what differs, and how."""
+def difference(first: FileResult, second: FileResult) -> Iterator[tuple[str | None, str, str]]:
+    """For each DAG that differs: its id, the name of what differs, and how. A moving date hides nothing else."""
     before, after = first.serialized, second.serialized
     if before.keys() != after.keys():
         failure = "".join(f" {each.cause}" for each in second.findings[:1] if not second.imported)
-        return [(None, "", f"the ids of its DAGs: {_short(sorted(before))}, then {_short(sorted(after))}.{failure}")]
+        yield None, "DAG ids", f"the ids of its DAGs: {_short(sorted(before))}, then {_short(sorted(after))}.{failure}"
+        return
     twins = {each.dag_id for each in first.findings if each.name == "duplicate-id"}  # Either may come last.
-    changed = (dag_id for dag_id in before if before[dag_id] != after[dag_id] and dag_id not in twins)
-    found = ((dag_id, _first(json.loads(before[dag_id]), json.loads(after[dag_id]), [])) for dag_id in changed)
-    return [(dag_id, *change) for dag_id, change in found if change]
+    for dag_id in (dag_id for dag_id in before if before[dag_id] != after[dag_id] and dag_id not in twins):
+        changes = [*_changes(json.loads(before[dag_id]), json.loads(after[dag_id]), [])]
+        firsts = {name.endswith("_date"): (dag_id, name, how) for name, how in reversed(changes)}
+        yield from firsts.values()
 
 
-def _first(a: Any, b: Any, path: list[str]) -> tuple[str, str] | None:
+def _changes(a: Any, b: Any, path: list[str]) -> Iterator[tuple[str, str]]:
     if isinstance(a, dict) and isinstance(b, dict):
-        inner = (_first(a.get(key), b.get(key), path if key[:2] == "__" else [*path, key]) for key in {**a, **b})
-        return next(filter(None, inner), None)
-    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        for key in {**a, **b}:
+            yield from _changes(a.get(key), b.get(key), path if key[:2] == "__" else [*path, key])
+    elif isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
         if all(isinstance(each, str) for each in a + b):  # Airflow sorts these before it compares.
             a, b = sorted(a), sorted(b)
-        return next(filter(None, (_first(*pair, path) for pair in zip(a, b, strict=True))), None)
-    if json.dumps(a) == json.dumps(b):
-        return None
-    if path[-1].endswith("_date") and isinstance(a, float) and isinstance(b, float):
-        a, b = datetime.fromtimestamp(a, UTC), datetime.fromtimestamp(b, UTC)
-    return path[-1], f"{'.'.join(path)}: {_short(a)}, then {_short(b)}."
+        for pair in zip(a, b, strict=True):
+            yield from _changes(*pair, path)
+    elif json.dumps(a) != json.dumps(b):
+        if path[-1].endswith("_date") and isinstance(a, float) and isinstance(b, float):
+            a, b = datetime.fromtimestamp(a, UTC), datetime.fromtimestamp(b, UTC)
+        yield path[-1], f"{'.'.join(path)}: {_short(a)}, then {_short(b)}."
 
 
 def _short(value: Any) -> str:

@@ -20,6 +20,7 @@ _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 # Only code from here is called. A macro or filter of the user's may reach for anything, so its result is unknown.
 _HARMLESS = re.compile(r"(builtins|datetime|pendulum|dateutil|json|jinja2|airflow(?!.*\.macros\.))\b")
 _BY_CHANCE = re.compile("'?(dict|list|None)|No (first|last) item")
+_WRITES = re.compile(r"""write|dump|save|download|copy|local_|output|\.to_|["'][wax]b?["']|>|\b(cp|mv|tee|-o) """)
 _MUTATORS = ("append", "extend", "insert", "update", "setdefault")
 _RUN_FACTS = ("run_type", "logical_date", "execution_date", "data_interval_start", "data_interval_end")
 # Named so for Jinja's message: 'params object' has no attribute 'x'.
@@ -88,6 +89,8 @@ class TemplateCheck:
         try:
             template = self._env.get_template(text) if is_file else self._compile(text)
         except (jinja2.TemplateNotFound, OSError):
+            if _is_written_upstream(self._task, text):
+                return None
             fix = "If it is a command, end it with a space. Put a file beside the DAG, or in template_searchpath."
             return "", f": its ending makes Airflow take {text[-200:]!r} for a template file, and there is none.", fix
         except jinja2.TemplateSyntaxError as error:
@@ -219,6 +222,13 @@ class TemplateCheck:
     def _ask(self, path: tuple[str, ...], name: Any) -> None:
         if path in (("var",), ("conn",)) and isinstance(name, str) and _MARK not in name:
             (self.variables if path == ("var",) else self.connections).add(name)
+
+
+def _is_written_upstream(task: Any, file: str) -> bool:
+    """A worker reads a template file only as the task starts, so an earlier task may have made it."""
+    above = task.get_flat_relatives(upstream=True) if hasattr(task, "task_id") else []
+    named = re.compile(rf"(?<![\w.-]){re.escape(file.rpartition('/')[2])}")
+    return any(named.search(text) and _WRITES.search(text) for text in map(templates.work_as_text, above))
 
 
 @functools.cache

@@ -1,9 +1,7 @@
 """The process that imports DAG files for a check. Its job comes on stdin, and a result for each file goes to stdout."""
 
 import contextlib
-import faulthandler
 import os
-import pickle
 import sys
 import time
 from datetime import timedelta
@@ -15,7 +13,7 @@ from dagtest.adapter.checking import WHILE_CHECKING
 from dagtest.checks import deployment
 from dagtest.checks.discovery import files_to_check
 from dagtest.checks.file import FileCheck
-from dagtest.checks.processes import thorough_seed
+from dagtest.checks.processes import job_and_sender, thorough_seed
 from dagtest.errors import DagtestError
 from dagtest.sandbox.process.state import OwnSettings
 from dagtest.session.session import Session
@@ -24,20 +22,12 @@ LATER = timedelta(days=400, hours=1, minutes=1).total_seconds()  # Another year,
 
 
 def main() -> None:
-    project, paths, seed = pickle.load(sys.stdin.buffer)
-    results = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    faulthandler.enable(all_threads=False)
-
-    def send(message: object) -> None:
-        pickle.dump(message, results)
-        results.flush()
-
+    (project, paths, seed), send = job_and_sender()
     try:
         before, shell = sys.path.copy(), os.environ.get("PYTHONPATH", "")
         session = Session(project)
         deployment.narrow_path(project, before, shell)
-        send(paths := paths or files_to_check(session))
+        send(paths := files_to_check(session, paths))
     except DagtestError as error:
         return send(error)
     WHILE_CHECKING.apply()

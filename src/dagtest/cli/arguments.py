@@ -38,15 +38,18 @@ def parse(argv: list[str]) -> argparse.Namespace:
     http.add_argument("--recording", metavar="NAME", help="replay this recording, and not the default one")
     http.add_argument("--record", metavar="NAME", help="make real HTTP requests, and keep them as this recording")
     http.add_argument("--live", action="store_true", help="use the shell's connections, the network and the real clock")
-    command("check").add_argument(
-        "paths", nargs="*", type=Path, metavar="PATH", help="show only these files or folders"
-    )
+    add = command("check").add_argument
+    add("paths", nargs="*", type=Path, metavar="PATH", help="check only these files or folders")
+    add("--update", action="store_true", help="make today's findings the known ones, in dagtest-known.txt")
     watch = command("watch", add_help=False, prefix_chars="\0")  # Every option is pytest's.
     watch.add_argument("pytest_args", nargs=argparse.REMAINDER, help="pytest's arguments")
     add = command("diff").add_argument
     add("a", metavar="A", type=Path, help="the earlier runs.json, or its folder")
     add("b", metavar="B", type=Path, help="the later one")
-    command("init").add_argument("--dags", metavar="DIR", type=Path, help="the dags folder (default: looked for)")
+    add = command("init").add_argument
+    add("--dags", metavar="DIR", type=Path, help="the dags folder (default: looked for)")
+    runs = "agree that tasks run in the sandbox, to write a run test for each DAG (default: ask, on a terminal)"
+    add("--run", action=argparse.BooleanOptionalAction, help=runs)
     command("new").add_argument("name", metavar="NAME", help="the DAG's id")
     if argv[:1] == ["watch"] and {"-h", "--help"} & set(argv):
         watch.print_help()

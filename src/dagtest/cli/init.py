@@ -3,150 +3,242 @@
 import json
 import os
 import re
+import shlex
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from dagtest.checks import check_project
-from dagtest.checks.findings import CheckResult
-from dagtest.checks.placeholders import TEXT, Placeholders
+from dagtest.adapter.lookups import Lookup
+from dagtest.checks import CheckResult, check_project, snapshots, waivers
+from dagtest.checks.findings import source_of
+from dagtest.checks.placeholders import Placeholders, merged
+from dagtest.checks.trials import Trial, try_dags
+from dagtest.cli.check import show_progress
+from dagtest.cli.repository import Repository, sources
 from dagtest.cli.scaffold import module_name, template, write, write_dag
 from dagtest.errors import DagtestError
-from dagtest.fixtures.values import CONNECTION, VARIABLE, fixture_env
-from dagtest.project import Project, pytest_settings
-from dagtest.results import DagShape
+from dagtest.fixtures.values import fixture_env
+from dagtest.imports import closure
+from dagtest.project import OWN_FILE, Project, own_settings, pytest_settings
 from dagtest.versions import warn_if_untested
 
-_DEFINES_DAG = re.compile(rb"\bDAG\(|@dag\b")
-_TEMPLATE_SUFFIXES = (".sql", ".hql", ".sh", ".j2", ".jinja", ".yaml", ".yml")
+_DEFINES_DAG = re.compile(r"\bDAG\(|@dag\b")
+_CODE = (".py", ".sql", ".hql", ".sh", ".j2", ".jinja", ".yaml", ".yml")
 # Some Airflow releases install newer versions of the last four than they work with.
 _PINNED = re.compile(r"apache[-_]airflow.*|cadwyn|cryptography|fastapi|svcs", re.IGNORECASE)
 _HEADER = "# Placeholders. Give each a value that suits the tests, and never a real secret.\n"
+_QUESTION = "Run the DAGs' tasks now, offline in the sandbox, to write a run test for each? [y/N] "
+_USER_NAMESPACES = "      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0  # For dagtest_paths.\n"
+_REMEDIES = {
+    r"pip install '[^']+'|needs the server's programs": r"installing the stand-in (\g<0>)",
+    r"has no reply in": "recorded replies (pytest --dagtest-record)",
+    r"(relation|schema|Table|Object) .* does not exist|NoSuchKey|NoSuchBucket": "tables or files in fixtures/data/",
+    r"pod or a container": "nothing, for pods and containers",
+    r"another DAG": "a test of both DAGs together",
+    r"tried to reach|reaching": "a mock, or a test server in dagtest_allow_hosts",
+    r"tried to |FileNotFound": "files, or folders in dagtest_paths",
+    r"No module named '\w+'": r"installing what is missing (\g<0>)",
+    r"NoneType|XComNotFound": "results in the stubs upstream",
+    "": "what the test's comments say",
+}
 
 
-def main(dags: Path | None) -> int:
+def main(dags: Path | None, run: bool | None) -> int:
     warn_if_untested()
-    project = _settle(Path.cwd(), dags)
     steps: list[str] = []
-    result = _write_fixtures(project, steps)
-    _write_tests(project, result)
+    project, tests, code, repository = _settle(Path.cwd(), dags, steps)
+    new_fixtures = [kind for kind in ("variable", "connection") if not _fixture_file(project, kind).exists()]
+    result, values = _write_fixtures(project, Placeholders(code), repository, new_fixtures, steps)
+    write(project, project.root / waivers.KNOWN_FILE, waivers.known_text(waivers.todays(project, result.files)))
+    print(*result.findings, sep="\n\n", end="\n\n" * bool(result.findings))
+    waivers.waive(project, *result.files)
+    write(project, tests / "structure" / "test_dagtest_checks.py", template("checks"))
+    structures = {dag_id: each for file in result.files for dag_id, each in file.snapshots.items()}
+    for dag_id, structure in structures.items():
+        write(project, tests / "structure" / "snapshots" / f"{dag_id}.yaml", snapshots.text_of(structure))
     write(project, project.root / "requirements-dagtest.txt", _requirements(project, steps))
     write(project, project.root / "noxfile.py", template("noxfile"))
-    workflow = template("workflow", python=f"{sys.version_info.major}.{sys.version_info.minor}")
+    python, namespaces = "{}.{}".format(*sys.version_info), _USER_NAMESPACES * bool(project.paths)
+    workflow = template("workflow", python=python, user_namespaces=namespaces)
     write(project, project.root / ".github" / "workflows" / "dagtest.yml", workflow)
-    if result.findings:
-        steps.append(f"Mend what `dagtest check` finds ({len(result.findings)} now). pytest fails until then.")
-    dag_id = next((shape.dag_id for file in result.files for shape in file.shapes), "DAG_ID")
-    steps += ["Run `pytest`.", f"Try `dagtest run {dag_id}`, or start a DAG with `dagtest new NAME`."]
+    tested = re.findall(r"""run_dag\(\s*["']([^"']+)""", "".join(map(source_of, sources(tests))))
+    trials, untested = [], sorted(structures.keys() - tested)
+    if untested and (run or (run is None and sys.stdin.isatty() and input(_QUESTION).lower().startswith("y"))):
+        trials = try_dags(project, untested, partial(show_progress, text="Ran {}/{} DAGs", every=5))
+        _write_run_tests(project, tests, trials, new_fixtures, values)
+    elif untested:
+        steps.append(f"Run `dagtest init --run` for run tests of {len(untested)} DAGs. No task has run so far.")
+    if result.known:
+        steps.append(f"Mend the known findings ({len(result.known)}) when you can. Only new ones fail.")
+    if failing := sorted({file.file for file in result.files if file.findings}):
+        steps.append(f"Mend {', '.join(failing)}. pytest fails until then.")
+    if unchecked := [
+        file.file for file in result.files if not file.imported and not file.findings and (file.known or file.notes)
+    ]:
+        steps.append(f"Make {len(unchecked)} more files import here, and run init again: {', '.join(unchecked[:5])}.")
+    steps += [
+        "Run `pytest`.",
+        f"Try `dagtest run {next(iter(structures), 'DAG_ID')}`, or start a DAG with `dagtest new NAME`.",
+    ]
     print("\nNext:", *(f"{number}. {step}" for number, step in enumerate(steps, 1)), sep="\n")
+    print(*_table(trials) if trials else (), sep="\n")
     return 0
 
 
-def _sources(folder: Path, suffixes: tuple[str, ...] = (".py",)) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder):
-        if "pyvenv.cfg" in names or "conda-meta" in folders:
-            folders.clear()
-            continue
-        folders[:] = sorted(name for name in folders if name[0] != "." and name not in ("node_modules", "logs"))
-        yield from filter(Path.is_file, (Path(parent, name) for name in sorted(names) if name.endswith(suffixes)))
-
-
-def _settle(folder: Path, dags: Path | None) -> Project:
-    """Finds the dags folder, and writes the settings that lead pytest to it."""
+def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project, Path, list[Path], Repository]:
+    """Writes the settings. Gives the project, its folder of tests, its DAG code, and what else it says."""
     found = Project.find(folder)
     project = found or Project.from_settings(folder, {})
-    outside_tests = [path for path in _sources(project.root) if "tests" not in path.relative_to(project.root).parts]
-    dag_files = {path for path in outside_tests if _DEFINES_DAG.search(path.read_bytes())}
+    root, theirs = project.root, pytest_settings(project.root)
+    texts = {path: source_of(path) for path in sources(root)}
+    test_files = {
+        path for path in texts if re.fullmatch(r"test_.*|.*_test", path.stem) and re.search(r"def test", texts[path])
+    }
+    outside_tests = [path for path in texts if "tests" not in path.relative_to(root).parts and path not in test_files]
+    dag_files = {path for path in outside_tests if _DEFINES_DAG.search(texts[path])}
     if dags and not dags.is_dir():
         raise DagtestError(f"{dags} is not a folder.")
     if not dags and not found and dag_files:
-        inside = {each for path in dag_files for each in path.parents if project.root in each.parents}
+        inside = {each for path in dag_files for each in path.parents if root in each.parents}
         named = {each for each in inside if each.name == "dags"}
         dags = Path(os.path.commonpath(named or [path.parent for path in dag_files]))
-    wanted = replace(project, dags=dags.resolve()) if dags else project
-    setting = f"dagtest_dags = {os.path.relpath(wanted.dags, project.root)}"
-    if pytest_settings(project.root) is None:
-        tests_elsewhere = any(re.fullmatch(r"test_.*|.*_test", path.stem) for path in set(outside_tests) - dag_files)
-        testpaths = "" if tests_elsewhere else "testpaths = tests\n"
-        write(project, project.root / "pytest.ini", f"[pytest]\n{setting}\n{testpaths}")
-    elif wanted != project:
-        raise DagtestError(f"init changes no file. Add `{setting}` to your pytest settings, and run it again.")
-    if not any(_sources(wanted.dags, (".py", ".zip"))):  # The checks fail on a folder with nothing to check.
-        write_dag(wanted, "hello", body='return "done"')
-    return wanted
+    settings: dict[str, Any] = {"dagtest_dags": os.path.relpath(dags.resolve() if dags else project.dags, root)}
+    project = Project.from_settings(root, {**(theirs or {}), **settings})
+    given = own_settings(root) | dict(theirs or {})
+    if Project.from_settings(root, given if (root / OWN_FILE).exists() else settings | given).dags != project.dags:
+        raise DagtestError(f"init changes no file. Set dagtest_dags = {settings['dagtest_dags']}, and run it again.")
+    if not any(sources(project.dags, (".py", ".zip"))):  # The checks fail on a folder with nothing to check.
+        write_dag(project, "hello", body='return "done"')
+    everywhere = replace(project, python_path=(*project.python_path, project.dags.parent))
+    imported = {each for path in dag_files for each in closure(path, everywhere.import_roots)}
+    folders = (project.dags, project.plugins, root / "include")
+    code = sorted(
+        {path for each in folders for path in sources(each, _CODE) if path not in texts or path in outside_tests}
+        | imported
+    )
+    repository = Repository(project, code)
+    settings |= repository.settings(dag_files, steps)
+    if theirs is None:
+        elsewhere = {
+            path if any(path.parent in each.parents for each in dag_files) else path.parent for path in test_files
+        }
+        paths = [
+            "tests",
+            *sorted(project.relative(each) for each in elsewhere if not each.is_relative_to(root / "tests")),
+        ]
+        write(project, root / "pytest.ini", _ini("pytest", settings | {"testpaths": shlex.join(paths)}))
+    elif new := {name: value for name, value in settings.items() if name not in given and value != "dags"}:
+        write(project, root / OWN_FILE, _ini("dagtest", new))
+    paths = (theirs or {}).get("testpaths", [])
+    paths = [root / each for each in (paths.split() if isinstance(paths, str) else paths)]
+    tests = root / "tests" if root / "tests" in paths else next(filter(Path.is_dir, paths), root / "tests")
+    return Project.from_settings(root, pytest_settings(root) or {}), tests, code, repository
 
 
-def _write_fixtures(project: Project, steps: list[str]) -> CheckResult:
-    """Writes placeholders, and gives back what the checks find with them."""
-    before, known = check_project(project), fixture_env(project)
-    folders = (project.dags, project.plugins, project.root / "include")
-    asked = Placeholders(path for folder in folders for path in _sources(folder, (".py", *_TEMPLATE_SUFFIXES)))
-    variables = dict.fromkeys(before.variables, TEXT) | asked.variables
-    # Where the checks found a value with which a file imports, that beats one read from the source.
-    proven = {key: text for file in before.files if file.imported for key, text in file.guessed.items()}
-    for name, value in variables.items():
-        text = proven.get(VARIABLE + name.upper())
-        if text and (value == TEXT or (isinstance(value, dict) and "{" in text)):
-            variables[name] = json.loads(text) if "{" in text else text
-    connections = {conn_id: asked.connection(conn_id) for conn_id in (*before.connections, *asked.connection_types)}
-    written = {}
-    for kind, prefix, values in (("variables", VARIABLE, variables), ("connections", CONNECTION, connections)):
-        names = {prefix + name.upper(): name for name in sorted(values) if "=" not in name}
-        missing = {name: values[name] for key, name in names.items() if key not in known}
-        if not (path := project.fixtures / f"{kind}.yaml").exists():
-            write(project, path, _fixture_text(missing))
-            written[kind] = missing
-            steps += [f"Replace the placeholders in {project.relative(path)}."] if missing else []
-        elif needed := [name for name, value in missing.items() if value is not None]:
+def _ini(section: str, settings: dict[str, Any]) -> str:
+    texts = {
+        name: f" {each}" if isinstance(each, str) else "\n    ".join(["", *each]) for name, each in settings.items()
+    }
+    return "".join([f"[{section}]\n", *(f"{name} ={text}\n" for name, text in texts.items())])
+
+
+def _write_fixtures(
+    project: Project, asked: Placeholders, repository: Repository, new: list[str], steps: list[str]
+) -> tuple[CheckResult, dict[Lookup, Any]]:
+    """Writes placeholders, and gives them back with what the checks find with them. None is a value left unset."""
+    progress, own_connections = partial(show_progress, every=10), repository.connections()
+    print("Importing the DAG files, to see what they look up.", flush=True)
+    before, known = check_project(project, progress), fixture_env(project)
+    values = {Lookup("variable", name): default for name, default in asked.defaults.items()}
+    values |= {Lookup("variable", name): asked.variable(name) for name in (*before.variables, *asked.shapes)}
+    types = {conn_id: kind for file in before.files for conn_id, kind in file.connection_types.items() if kind}
+    for conn_id in (*before.connections, *asked.connections, *own_connections):
+        own = own_connections.get(conn_id.lower(), {})
+        values[Lookup("connection", conn_id)] = merged(own, asked.connection(conn_id, types.get(conn_id, ""))) | {
+            key: own[key] for key in own.keys() - {"extra"}
+        }
+    # A value with which a file imports beats one read from the source.
+    for each, value in (pair for file in before.files if file.imported for pair in file.guessed.items()):
+        values[each] = merged(values.get(each), value) if isinstance(value, dict) else merged(value, values.get(each))
+    for each in (each for each in values if each.kind == "variable"):
+        values[each] = repository.variables.get(each.key, repository.variables.get(each.key.lower(), values[each]))
+    values = {
+        each: values[each]
+        for name, each in {each.env_name: each for each in sorted(values)}.items()
+        if name not in known and "=" not in each.key
+    }
+    for kind in ("variable", "connection"):
+        path, needed = (
+            _fixture_file(project, kind),
+            [each.key for each in values if each.kind == kind and values[each] is not None],
+        )
+        if kind in new:
+            write(project, path, _fixture_text(values, kind))
+            steps += [f"Replace the placeholders in {project.relative(path)}."] if needed else []
+        elif needed:
             steps.append(f"Add to {project.relative(path)}: {', '.join(needed)}.")
-    if not written or not any(file.variables or file.connections for file in before.files):
-        return before
-    # A file may need more than a placeholder to import. With no fixture at all, the checks only note that.
-    after = check_project(project)
-    failing = {finding.file for finding in after.findings} - {finding.file for finding in before.findings}
-    for kind, values in written.items():
-        asked_there = {name for file in before.files if file.file in failing for name in getattr(file, kind)}
-        if unfit := sorted(asked_there & values.keys()):
-            (project.fixtures / f"{kind}.yaml").write_text(_fixture_text(values | dict.fromkeys(unfit)), "utf-8")
-            steps.append(f"Give {', '.join(unfit)} a value that the DAG can import with, and run init again.")
-    return check_project(project) if failing else after
+    if fixture_env(project) == known:
+        return before, values
+    print("Checking the DAG files, with those fixtures.", flush=True)
+    return check_project(project, progress), values
 
 
-def _fixture_text(values: dict[str, Any]) -> str:
+def _fixture_file(project: Project, kind: str) -> Path:
+    return project.fixtures / f"{kind}s.yaml"
+
+
+def _fixture_text(values: dict[Lookup, Any], kind: str) -> str:
     def entry(name: str, value: Any) -> str:
-        value = json.loads(json.dumps(TEXT if value is None else value, default=str))
-        return yaml.safe_dump({name: value}, allow_unicode=True, sort_keys=False, width=sys.maxsize)
+        plain = json.loads(json.dumps("" if value is None else value, default=str))
+        text = yaml.safe_dump({name: plain}, allow_unicode=True, sort_keys=False, width=sys.maxsize)
+        return "# " * (value is None) + text
 
-    return _HEADER + "".join(("# " if value is None else "") + entry(name, value) for name, value in values.items())
-
-
-def _write_tests(project: Project, result: CheckResult) -> None:
-    folder = project.root / "tests" / "structure"
-    write(project, folder / "test_dagtest_checks.py", template("checks"))
-    # Made-up values may give a DAG other tasks than it will have with fixtures.
-    shapes = [shape for file in result.files if not file.guessed for shape in file.shapes]
-    uses = Counter(module_name(shape.dag_id) for shape in shapes)
-    elsewhere = (path for path in _sources(folder.parent) if path.parent != folder)
-    uses.update(path.stem[5:-10] for path in elsewhere if path.match("test_*_structure.py"))
-    for shape in shapes:
-        name = module_name(shape.dag_id)[:200]
-        suffix = f"_{zlib.crc32(shape.dag_id.encode()):08x}" if uses[name] > 1 else ""
-        write(project, folder / f"test_{name}{suffix}_structure.py", _structure_test(shape))
+    return _HEADER + "".join(entry(each.key, values[each]) for each in sorted(values) if each.kind == kind)
 
 
-def _structure_test(shape: DagShape) -> str:
-    def literal(value: object) -> str:
-        return json.dumps(value, ensure_ascii=False)
+def _write_run_tests(
+    project: Project, tests: Path, trials: list[Trial], new: list[str], values: dict[Lookup, Any]
+) -> None:
+    """What the tasks looked up goes in a fixture file that init has just made, and else in the test."""
+    uses = Counter(
+        [*(module_name(each.dag_id) for each in trials), *(path.stem[5:-4] for path in sources(tests, ("_run.py",)))]
+    )
+    for trial in (each for each in trials if not each.failure):
+        given: dict[str, dict[str, Any]] = {}
+        for each, value in trial.learned.items():
+            if each.kind not in new or values.setdefault(each, value) != value:
+                given.setdefault(f"{each.kind}s", {})[each.key] = value
+        lines = (f"    # {why[:200]}\n    {name!r}: {value!r},\n" for name, (value, why) in sorted(trial.stubs.items()))
+        more = "".join(f", {kind}={each!r}" for kind, each in given.items())
+        name = module_name(trial.dag_id)
+        name = name[:200] + f"_{zlib.crc32(trial.dag_id.encode()):08x}" * (uses[name] > 1 or len(name) > 200)
+        text = template("trial", dag_id=repr(trial.dag_id), stubs="".join(lines), values=more)
+        write(project, tests / "runs" / f"test_{name}_run.py", text)
+    for kind in new:
+        _fixture_file(project, kind).write_text(_fixture_text(values, kind), encoding="utf-8")
 
-    edges = (f"        {literal(name)}: {literal(sorted(task.downstream))},\n" for name, task in shape.tasks.items())
-    return template("structure", dag_id=literal(shape.dag_id), edges="".join(edges))
+
+def _table(trials: list[Trial]) -> list[str]:
+    def remedy(reason: str) -> str:
+        return next(match.expand(text) for sign, text in _REMEDIES.items() if (match := re.search(sign, reason)))
+
+    rows = [("DAG", "Tasks", "Really run", "What would bring in the rest")]
+    for each in trials:
+        needs = Counter(remedy(why) for _, why in each.stubs.values())
+        needs["a test of the other branches"] = each.tasks - each.ran - len(each.stubs)
+        rest = "; ".join(f"{count}: {text}" for text, count in needs.most_common() if count > 0)
+        rest = f"No test: {' '.join(each.failure.split())[:120]}" if each.failure else rest
+        rows.append((each.dag_id, str(each.tasks), str(0 if each.failure else each.ran), rest))
+    rows.append(("TOTAL", *(str(sum(int(row[column]) for row in rows[1:])) for column in (1, 2)), ""))
+    width = max(len(row[0]) for row in rows)
+    return ["", *(f"{name:{width}}  {tasks:>5}  {ran:>10}  {rest}".rstrip() for name, tasks, ran, rest in rows)]
 
 
 def _requirements(project: Project, steps: list[str]) -> str:

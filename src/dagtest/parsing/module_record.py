@@ -27,7 +27,7 @@ class ModuleRecord:
     env: dict[str, str | None] = field(default_factory=dict)
     lookups: Seen = field(default_factory=dict)
     requested: bool = False
-    reads_clock: bool = False
+    clock_readers: set[Path] = field(default_factory=set)  # The files that read the clock while it ran.
     moment: datetime | None = None
     imported: list["ModuleRecord"] = field(default_factory=list)
     dags: list[Any] = field(default_factory=list)

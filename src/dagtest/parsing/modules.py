@@ -45,6 +45,7 @@ class ProjectModules:
         file = spec.origin if spec and type(spec.loader) is importlib.machinery.SourceFileLoader else None
         if spec and file and not INSTALLED.search(file) and self.holds(Path(file).resolve()):
             spec.loader = _Loader(name, str(Path(file).resolve()), self)
+            spec.origin = spec.loader.path if self._project.package else file  # Not the way through our link.
         return spec
 
     def holds(self, file: Path) -> bool:
@@ -57,7 +58,7 @@ class ProjectModules:
 
     def current(self, path: Path) -> ModuleRecord:
         """The module in `path`, run again first if what it read or imported has changed."""
-        for file in closure(path, self._project.import_roots) if self.records else []:
+        for file in self._closure(path):
             if (record := self.records.get(file)) and self.is_stale(record):
                 self._run_again(record)
         if path not in self.records:
@@ -67,13 +68,17 @@ class ProjectModules:
         return self.records[path]
 
     def used_by(self, record: ModuleRecord) -> list[ModuleRecord]:
-        named = (self.records.get(file) for file in closure(record.path, self._project.import_roots))
+        named = (self.records.get(file) for file in self._closure(record.path))
         return [*filter(None, named), *record.imported]
+
+    def _closure(self, path: Path) -> list[Path]:
+        files = closure(path, self._project.import_roots) if self.records else []
+        return [file.resolve() for file in files] if self._project.package else files
 
     def is_stale(self, record: ModuleRecord) -> bool:
         return (
             record.requested
-            or (record.reads_clock and record.moment != self.moment and not patch_on_an_object(record))
+            or (bool(record.clock_readers) and record.moment != self.moment and not patch_on_an_object(record))
             or (record.called_a_mock and not patch_on_an_object(record))
             or record.stamp != stamp(record.path)
             or any(self.records.get(one.path) is not one or one.stamp != stamp(one.path) for one in record.imported)
@@ -83,7 +88,7 @@ class ProjectModules:
         )
 
     def reads_clock(self, path: Path) -> bool:
-        return path in self.records and any(each.reads_clock for each in self.used_by(self.records[path]))
+        return path in self.records and any(each.clock_readers for each in self.used_by(self.records[path]))
 
     def begin_test(self) -> None:
         self._before_test, self._at_test_start = {}, set(self.records)
@@ -127,8 +132,10 @@ class ProjectModules:
         guard = self._guard(path) if deployed and not self._running else nullcontext([])
 
         def note_reader(name: str) -> None:
-            # TimeSensor fixes its day as it is made.
-            record.reads_clock |= self.is_ours(name) or name.endswith((".sensors.time", ".sensors.time_sensor"))
+            if self.is_ours(name):
+                record.clock_readers.add(Path(sys.modules[name].__file__ or path))
+            elif name.endswith((".sensors.time", ".sensors.time_sensor")):  # TimeSensor fixes its day as it is made.
+                record.clock_readers.add(path)
 
         stored = self._lookups.stored_variables()
         with guard as requests, self._airflow.dags_made_by(module.__name__) as dags, ExitStack() as watching:
@@ -144,8 +151,7 @@ class ProjectModules:
         decorated = (name for name, each in record.names.items() if type(each).__name__ == "_TaskDecorator")
         record.task_functions = {name: record.names[name].function for name in decorated}
         record.classes = {kind: dict(vars(kind)) for kind in own}
-        imported = closure(path, self._project.import_roots) if self.records else []
-        record.imported += [self.records[file] for file in imported if file in self.records and file != path]
+        record.imported += [self.records[file] for file in self._closure(path) if file in self.records and file != path]
         for outer in self._running:
             outer.imported.append(record)
         if path in self.records:

@@ -1,7 +1,6 @@
 """What the tests in `dagtest.checks` need."""
 
 import functools
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,10 +16,10 @@ class FileTests:
         self._session = session
         self._checked = functools.cache(self._check)
 
-    def _check(self) -> dict[Path, Any]:
+    def _check(self) -> Any:
         from dagtest.checks import check_project
 
-        return {self._session.project.root / file.file: file for file in check_project(self._session.project).files}
+        return check_project(self._session.project)
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if "dagtest_file" in metafunc.fixturenames:
@@ -33,15 +32,20 @@ class FileTests:
         if "dagtest_dag_id" in metafunc.fixturenames:
             ids = {path.stem for path in metafunc.definition.path.parent.glob("snapshots/*.yaml")}
             if metafunc.config.option.dagtest_update:
-                ids.update(*(file.snapshots for file in self._checked().values()))
+                ids.update(*(file.snapshots for file in self._checked().files))
             metafunc.parametrize("dagtest_dag_id", sorted(ids))
 
     @pytest.fixture
     def dagtest_findings(self, dagtest_file: Path, request: pytest.FixtureRequest) -> list[Any]:
         """What `dagtest check` finds in this test's file. The whole folder is checked once, for the first such test."""
-        file, root = self._checked().get(dagtest_file), self._session.project.root
-        findings = file.findings if file else []  # Only pytest's own path may have made a helper look doubtful.
-        request.node.user_properties += [("dagtest_annotation", each.annotation(root)) for each in findings]
+        from dagtest.checks.findings import CheckResult
+
+        result, project = self._checked(), self._session.project
+        name = project.relative(dagtest_file)
+        findings = CheckResult([file for file in result.files if file.file == name]).findings
+        lines = [each.annotation(project.root) for each in result.findings if each.file == name]
+        request.node.user_properties += [("dagtest_annotation", line) for line in lines]
+        request.node.user_properties += [("dagtest_mended", result.mended.pop()) for _ in range(len(result.mended))]
         return findings
 
     @pytest.fixture
@@ -71,7 +75,13 @@ class FileTests:
         return changes
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for report in terminalreporter.stats.get("failed", []) if os.environ.get("GITHUB_ACTIONS") == "true" else []:
-            for name, line in getattr(report, "user_properties", []):
-                if name == "dagtest_annotation":
-                    terminalreporter.line(line)
+        reports = [*terminalreporter.stats.get("failed", []), *terminalreporter.stats.get("passed", [])]
+        told = sorted(
+            {pair for each in reports for pair in getattr(each, "user_properties", []) if "dagtest_" in str(pair[0])}
+        )
+        for line in (line for name, line in told if name == "dagtest_mended"):
+            terminalreporter.line(line, green=True)
+        if lines := [line for name, line in told if name == "dagtest_annotation"]:
+            from dagtest.checks.findings import annotate
+
+            annotate(lines, terminalreporter.line)

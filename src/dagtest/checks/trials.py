@@ -1,0 +1,169 @@
+"""Finds the stubs with which each DAG runs green, by running it in a worker process and stubbing what fails."""
+
+import faulthandler
+import os
+import re
+import subprocess
+import tempfile
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dagtest.adapter import templates
+from dagtest.adapter.checking import neutral_result
+from dagtest.adapter.lookups import Lookup
+from dagtest.adapter.names import is_a
+from dagtest.checks.findings import MADE_UP
+from dagtest.checks.importing import environment
+from dagtest.checks.placeholders import Placeholders
+from dagtest.checks.processes import Progress, job_and_sender, replies, started
+from dagtest.errors import DagtestError, RunFailed
+from dagtest.imports import closure
+from dagtest.patching import swapped
+from dagtest.project import Project
+from dagtest.sandbox.environment import laid_over
+from dagtest.sandbox.writable import Change, Writable
+from dagtest.session.options import Options
+from dagtest.session.session import Session
+from dagtest.simulation import stalls
+
+_SECONDS_FOR_A_RUN, _MOST_WAITS, _MOST_RUNS = 60, 200, 25
+_NEVER_RUN = {
+    ("KubernetesPodOperator", "DockerOperator"): "It starts a pod or a container.",
+    ("ExternalTaskSensor", "SubDagOperator"): "It waits for another DAG.",
+}
+_OWN_CODE = ("PythonOperator", "BashOperator", "BaseSQLOperator")  # Where one task's failure says nothing of another's.
+
+
+@dataclass
+class Trial:
+    dag_id: str
+    tasks: int = 0
+    ran: int = 0
+    stubs: dict[str, tuple[Any, str]] = field(default_factory=dict)  # Each task's result, and the reason.
+    learned: dict[Lookup, Any] = field(default_factory=dict)  # Placeholders for what its tasks looked up.
+    failure: str = ""  # Why it does not run green, if it does not.
+
+
+def try_dags(project: Project, dag_ids: list[str], progress: Progress) -> list[Trial]:
+    trials: list[Trial] = []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, tempfile.TemporaryFile() as log:
+        while rest := dag_ids[len(trials) :]:
+            with started("trials", 0, scratch, log) as worker:
+                for trial in replies(worker, (project, rest)):
+                    trials.append(trial)
+                    progress(len(trials), len(dag_ids))
+                with suppress(subprocess.TimeoutExpired):
+                    worker.wait(10)  # It stops its stand-ins.
+            failure = f"A run crashes Python, or takes over {_SECONDS_FOR_A_RUN} s."
+            trials += [Trial(dag_id, failure=failure) for dag_id in dag_ids[len(trials) :][:1]]
+    return trials
+
+
+def _try(session: Session, trial: Trial) -> None:
+    dag, greens = session.load_dag(trial.dag_id), 0
+    trial.tasks = len(dag.tasks)
+
+    def stub(task: Any, reason: str) -> None:
+        reason = " ".join(re.sub(r"[\0-\x1f\ud800-\udfff]", " ", session.scrubber.text(reason)).split())
+        trial.stubs.setdefault(
+            task.task_id, (neutral_result(task, MADE_UP), reason.replace(f"{session.project.root}/", ""))
+        )
+
+    for task in dag.tasks:
+        for reason in (reason for kinds, reason in _NEVER_RUN.items() if is_a(task, *kinds)):
+            stub(task, reason)
+        if getattr(task, "trigger_dag_id", None):
+            stub(task, "It triggers another DAG.")
+        if re.search(r"\b(random|randint|choice)\b", text := templates.work_as_text(task)) and (
+            neutral_result(task, "") or "raise" in text
+        ):
+            stub(task, "How it ends is left to chance.")
+    for number in range(_MOST_RUNS + 3):
+        faults, missing, trial.failure = _run(session, trial)
+        if (greens := 0 if trial.failure else greens + 1) == 2:  # The second shows that the first left nothing behind.
+            return
+        if missing:
+            asked = Placeholders(closure(Path(dag.fileloc), session.project.import_roots))
+            for each in missing:
+                kind = session.sandbox.lookups.wanted_types.get(each.key, "")
+                trial.learned[each] = (
+                    asked.variable(each.key) if each.kind == "variable" else asked.connection(each.key, kind)
+                )
+            continue
+        before = len(trial.stubs)
+        for task_id, reason in faults.items():
+            stub(task := dag.task_dict[task_id], reason)
+            if not is_a(task, *_OWN_CODE) and "was stopped" in reason:
+                for other in (each for each in dag.tasks if each.operator_name == task.operator_name):
+                    stub(other, f"As for {task_id}: {reason}")
+            for other in task.get_flat_relatives(upstream=False) if number >= _MOST_RUNS else ():
+                stub(other, f"It was not tried. It comes after {task_id}.")
+        if trial.failure and len(trial.stubs) == before:
+            return
+
+
+def _run(session: Session, trial: Trial) -> tuple[dict[str, str], list[Lookup], str]:
+    """Why each task failed, what they asked for and did not get, and why the run failed."""
+    faulthandler.dump_traceback_later(_SECONDS_FOR_A_RUN, exit=True, file=2)
+    options, said = (
+        Options(stubs={name: value for name, (value, _) in trial.stubs.items()}, follow=False, check=False),
+        "",
+    )
+    try:
+        with session.test(), laid_over(environment(trial.learned)):
+            session.run_dag(trial.dag_id, options)
+    except (DagtestError, RunFailed) as error:
+        said = str(error)
+    tasks = [task for run in session.runs[:1] for task in run.tasks.values()]
+    trial.ran = sum((not task.stubbed and task.state == "success") or task.ran for task in tasks)
+    faults = {task.task_id: f"{type(task.error).__name__}: {task.error}" for task in tasks if task.state == "failed"}
+    missing = [each for each, value in session.asked.items() if value is None and each not in trial.learned]
+    errors = " ".join([*faults.values(), said]).lower()
+    missing = [
+        each
+        for each in missing
+        if re.search(rf"{each.kind[:4]}.*[ '`\"]{re.escape(each.key.lower())}\b", errors)
+        and re.fullmatch(r"[^\W_][\w .-]*", each.key)
+    ]
+    # The guard's own words say more than the error that a library makes of them, and a task may hide that error.
+    stopped = re.findall(
+        rf"task '([^'\[]+)[^']*' of DAG {re.escape(repr(trial.dag_id))}:? (.*(?:\n  [A-Z]+ .*)?)", said
+    )
+    faults |= {task_id: what for task_id, what in reversed(stopped) if task_id not in trial.stubs}
+    failure = next(iter(faults.values()), said) or "".join(
+        run.reason or "It fails." for run in session.runs if run.failed
+    )
+    return faults, missing, failure
+
+
+def main() -> None:
+    (project, dag_ids), send = job_and_sender()
+    session, refused, made = Session(project), Writable.refused, set[Path]()
+
+    def keeps_the_project(writable: Writable, change: Change, pid: int | str = "self") -> Path | None:
+        """A task may add files to the project, and change none that was there."""
+        path = Path(os.path.realpath(change.path))
+        folders = [project.root, *(point for point, here in project.paths.items() if here)]
+        if not os.path.lexists(change.path):
+            made.add(path)
+        elif change.verb != "create" and made.isdisjoint([path, *path.parents]) and "__pycache__" not in path.parts:
+            if any(map(path.is_relative_to, folders)) or project.root.is_relative_to(path):
+                return path
+        return refused(writable, change, pid)
+
+    few_waits = swapped(stalls, OPEN_ENDED_WAITS=_MOST_WAITS, BOUNDED_WAITS=_MOST_WAITS)
+    with swapped(Writable, refused=keeps_the_project), few_waits:
+        for trial in map(Trial, dag_ids):
+            try:
+                _try(session, trial)
+            except Exception as error:
+                trial.failure = session.scrubber.text(str(error)) or repr(error)
+            send(trial)
+
+
+if __name__ == "__main__":
+    from dagtest.checks import trials  # Under this name, the parent can unpickle a Trial.
+
+    trials.main()
