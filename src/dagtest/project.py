@@ -27,6 +27,7 @@ SETTINGS = {
 CONFIG_FILES = {name: ["pytest"] for name in ("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini")}
 CONFIG_FILES["pyproject.toml"] = ["tool.pytest.ini_options", "tool.pytest"]
 CONFIG_FILES |= {"tox.ini": ["pytest"], "setup.cfg": ["tool:pytest"]}
+KNOWN_FILE = "dagtest-known.txt"
 OWN_FILE = "dagtest.ini"  # For a repository whose pytest settings are best left alone. Those win over it.
 
 _USUAL_HOME = Path("/opt/airflow")

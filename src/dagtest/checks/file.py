@@ -5,7 +5,7 @@ import os
 import re
 import traceback
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -32,11 +32,13 @@ _MEANT_FOR_DAG_FACTORY = re.compile(
 
 
 class FileCheck:
-    def __init__(self, session: Session, path: Path) -> None:
+    def __init__(self, session: Session, path: Path, of_plugins: Iterable[str] = ()) -> None:
         self._session, self._path, self._source = session, path, source_of(path)
         self._airflow = session.sandbox.airflow
         self._result = FileResult(session.project.relative(path))
         self._needed: set[Lookup] = set()
+        for violation in of_plugins:
+            self._add_violation(violation, None, "")
 
     def run(self, *, thorough: bool) -> FileResult:
         """Unless `thorough`, only as far as it takes to tell whether the DAGs are the same as in another parse."""
@@ -119,15 +121,8 @@ class FileCheck:
         if self._import.blames_a_placeholder:
             names = ", ".join(sorted(repr(each.key) for each in self._needed)) or "a placeholder"
             self._add("note", line, f"This file was not checked: it needs a fixture for {names} to import. {gist}")
-        elif isinstance(error, DagtestError) and (write := _STOPPED_WRITE.match(text)):
-            who = "this file" if write[1] == self._result.file else write[1]
-            line, gist = line or line_of(self._source, write[3]), re.sub(r"\d+", "0", f"It tries to {write[2]}.")
-            self._add("write", line, f"Importing {who} tries to {write[2]}.", origin=origin, gist=gist)
         elif isinstance(error, DagtestError) and text.startswith("parsing "):
-            address = "".join(next(iter(re.findall(r"tried to reach (\S+?),? |\n  ([A-Z]+ \S+)", text)), text))
-            host = re.sub(r"^.*://|[:/].*", "", address)
-            line = line or line_of(self._source, host)
-            self._add("network", line, f"Importing this file uses the network: {address}", origin=origin, gist=host)
+            self._add_violation(text, line, origin)
         elif isinstance(error, SystemExit):
             self._add(
                 "exit",
@@ -143,8 +138,22 @@ class FileCheck:
         else:
             project = self._session.project
             is_off_path = isinstance(error, ModuleNotFoundError) and deployment.is_off_path(error.name or "", project)
-            more = {"origin": origin, "gist": gist, "is_certain": self._import.is_certain()}
+            is_certain = self._import.is_certain()
+            origin = "*" if isinstance(error, ImportError) and not is_certain else origin  # It lacks a package.
+            more = {"origin": origin, "gist": gist, "is_certain": is_certain}
             self._add("import-error", line, text, deployment.FIX * is_off_path, **more)
+
+    def _add_violation(self, text: str, line: int | None, origin: str) -> None:
+        parsed = re.split(" tried to | made a |:", text.removeprefix("parsing "))[0]
+        who, origin = ("this file", origin) if parsed == self._result.file else (parsed, parsed)
+        if write := _STOPPED_WRITE.match(text):
+            line, gist = line or line_of(self._source, write[3]), re.sub(r"\d+", "0", f"It tries to {write[2]}.")
+            self._add("write", line, f"Importing {who} tries to {write[2]}.", origin=origin, gist=gist)
+        else:
+            address = "".join(next(iter(re.findall(r"tried to reach (\S+?),? |\n  ([A-Z]+ \S+)", text)), text))
+            host = re.sub(r"^.*://|[:/].*", "", address)
+            cause, line = f"Importing {who} uses the network: {address}", line or line_of(self._source, host)
+            self._add("network", line, cause, origin=origin, gist=f"It reaches {host}.")
 
     def _explain_yaml(self, logged: list[Any], parsed: ParsedFile) -> None:
         for record in logged:

@@ -39,6 +39,12 @@ def _check(project: Project, progress: Progress, among: list[Path] | None) -> li
     both = zip(*parse_under_seeds(project, (1, 2), among, progress), strict=False)
     pairs = [(a, b) if thorough_seed(Path(a.file).name) == 1 else (b, a) for a, b in both]
     files = [file for file, _ in pairs]
+    # Each file comes with the plugins' findings, and one is enough.
+    of_plugins = [
+        (file, each) for file in files for each in file.findings if each.cause.startswith(f"Importing {each.origin} ")
+    ]
+    for file, each in of_plugins:
+        file.findings = [other for other in file.findings if other is not each or file is of_plugins[0][0]]
     sources = {file.file: source_of(project.root / file.file) for file in files}
     steady = [file for file, other in pairs if _compare(project, file, other)]
     # A set of two keeps its order under half of all seeds, so a file with sets gets more of them.

@@ -1,6 +1,7 @@
 """Imports a DAG file with made-up values for the fixtures that it lacks, and tells whose fault a failure is."""
 
 import faulthandler
+import functools
 import json
 import os
 import re
@@ -30,7 +31,7 @@ class Import:
     """Changes one value at a time, and follows each change with which the import fails later or differently."""
 
     def __init__(self, session: Session, path: Path) -> None:
-        self._session, self._path, self._source_says = session, path, None
+        self._session, self._path = session, path
         self.made_up: Values = {}
         self._read: Seen = {}
         self.parsed = self._parse({})
@@ -82,6 +83,10 @@ class Import:
         self._read = {key: value for each in helpers if each for key, value in each.lookups.items()} | read
         return parsed
 
+    @functools.cached_property
+    def _source_says(self) -> Placeholders:
+        return Placeholders(self._files())
+
     def _files(self) -> list[Path]:
         return closure(self._path, self._session.project.import_roots)
 
@@ -94,8 +99,7 @@ class Import:
     def _changes(self, values: Values, parsed: ParsedFile) -> Iterator[Values]:
         said, error = _said(parsed), parsed.exception
         if blamed := [each for each in parsed.missing if each.key.lower() in said and each.kind[:4] in said]:
-            asked = self._source_says = self._source_says or Placeholders(self._files())
-            yield values | {each: getattr(asked, each.kind)(each.key) for each in blamed}
+            yield values | {each: getattr(self._source_says, each.kind)(each.key) for each in blamed}
             return
         key = error.args[0] if isinstance(error, KeyError) and error.args and isinstance(error.args[0], str) else None
         ours = [(each, text) for each, text in self._read.items() if text and (each in values or MADE_UP in text)]
@@ -118,7 +122,9 @@ def environment(values: Values) -> dict[str, str]:
 
 def own_frames(error: BaseException | None) -> list[tuple[str, int]]:
     """The files and lines of the project's code that led to `error`, outermost first."""
-    places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error and error.__traceback__)]
+    places = [
+        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__ if error else None)
+    ]
     places += [(str(error.filename), error.lineno or 1)] if isinstance(error, SyntaxError) else []
     return [(file, line) for file, line in places if is_own_code(file) and Path(file).is_file()]
 

@@ -92,7 +92,7 @@ class Placeholders:
         extra = dict.fromkeys(["account", "database", "warehouse"] * (kind == "snowflake"))
         host = re.sub(r"[^a-z0-9]+", "-", conn_id.lower())[:60].strip("-") + f".{MADE_UP}.invalid"
         fields = {"conn_type": kind, "host": host, "login": f"{MADE_UP}_login", "password": f"{MADE_UP}-password"}
-        fields |= {"schema": MADE_UP, "port": 5432} if kind == "postgres" else {}  # type: ignore[dict-item]
+        fields |= {"schema": MADE_UP, "port": 5432} if kind == "postgres" else {}
         return fields | ({"extra": placeholder("", extra)} if (extra := merged(known.get("extra"), extra)) else {})
 
     def _index(self, node: ast.AST, scopes: list[ast.AST]) -> None:
@@ -147,7 +147,7 @@ class Placeholders:
             for call in self._calls[getattr(called, "name", "")]:
                 given = dict(zip(parameters, call.args, strict=False)) | {
                     each.arg: each.value for each in call.keywords
-                }  # type: ignore[operator]
+                }
                 yield from (
                     (key, merged(shape, more)) for key, more in self._names(given.get(name, default), call, depth + 1)
                 )

@@ -18,6 +18,7 @@ from dagtest.checks.findings import MADE_UP
 from dagtest.checks.importing import environment
 from dagtest.checks.placeholders import Placeholders
 from dagtest.checks.processes import Progress, job_and_sender, replies, started
+from dagtest.checks.waivers import excuse_known_plugins
 from dagtest.errors import DagtestError, RunFailed
 from dagtest.imports import closure
 from dagtest.patching import swapped
@@ -141,18 +142,23 @@ def _run(session: Session, trial: Trial) -> tuple[dict[str, str], list[Lookup], 
 def main() -> None:
     (project, dag_ids), send = job_and_sender()
     session, refused, made = Session(project), Writable.refused, set[Path]()
+    folders = {project.root, *(point for point, here in project.paths.items() if here)}
 
     def keeps_the_project(writable: Writable, change: Change, pid: int | str = "self") -> Path | None:
         """A task may add files to the project, and change none that was there."""
         path = Path(os.path.realpath(change.path))
-        folders = [project.root, *(point for point, here in project.paths.items() if here)]
         if not os.path.lexists(change.path):
             made.add(path)
-        elif change.verb != "create" and made.isdisjoint([path, *path.parents]) and "__pycache__" not in path.parts:
-            if any(map(path.is_relative_to, folders)) or project.root.is_relative_to(path):
-                return path
+        is_old = (
+            change.verb != "create"
+            and made.isdisjoint(above := [path, *path.parents])
+            and "__pycache__" not in path.parts
+        )
+        if is_old and (not folders.isdisjoint(above) or project.root.is_relative_to(path)):
+            return path
         return refused(writable, change, pid)
 
+    excuse_known_plugins(session)
     few_waits = swapped(stalls, OPEN_ENDED_WAITS=_MOST_WAITS, BOUNDED_WAITS=_MOST_WAITS)
     with swapped(Writable, refused=keeps_the_project), few_waits:
         for trial in map(Trial, dag_ids):

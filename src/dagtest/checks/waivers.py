@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
 
 from dagtest.checks.findings import CHAOS_FIXES, FIXES, FileResult, Finding, source_of
 from dagtest.errors import DagtestError, did_you_mean
-from dagtest.project import Project
+from dagtest.project import KNOWN_FILE, Project
+from dagtest.sandbox.guard import lasting_violations
 
-KNOWN_FILE = "dagtest-known.txt"
 _HEADER = "# Known findings. They fail nothing, and a new one does. `dagtest check --update` renews this file.\n"
 _ENTRY = re.compile(r"(?P<entry>(?P<file>.+?): \[(?P<name>[\w-]+)\] .+?)(?: \((?P<times>\d+) times\))?")
 
@@ -50,6 +52,20 @@ def todays(project: Project, files: list[FileResult]) -> Counter[str]:
 
 def known_text(entries: Counter[str]) -> str:
     return _HEADER + "".join(f"{entry}{f' ({n} times)' * (n > 1)}\n" for entry, n in sorted(entries.items()))
+
+
+def excuse_plugins(session: Any, is_excused: Callable[[str], bool]) -> list[str]:
+    """Takes out, and gives, what plugins were stopped from. It would fail every parse and run."""
+    with suppress(Exception):
+        session.sandbox.airflow.serialize(session.sandbox.airflow.sample_dag(), validate=False)  # It loads them.
+    lasting = lasting_violations.get(session.project.root, {})
+    return [each for each in list(lasting) if is_excused(each) and not lasting.pop(each)]
+
+
+def excuse_known_plugins(session: Any) -> None:
+    stopped = re.findall(r"(?m)^(.+?): \[(?:network|write)\]", "\n".join(read_known(project := session.project)))
+    if files := tuple(f"parsing {each} " for each in stopped if (project.root / each).is_relative_to(project.plugins)):
+        excuse_plugins(session, lambda violation: violation.startswith(files))
 
 
 def _counted(findings: Iterable[Finding]) -> Counter[str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import sys
 import time
 from datetime import timedelta
@@ -14,6 +15,7 @@ from dagtest.checks import deployment
 from dagtest.checks.discovery import files_to_check
 from dagtest.checks.file import FileCheck
 from dagtest.checks.processes import job_and_sender, thorough_seed
+from dagtest.checks.waivers import excuse_plugins
 from dagtest.errors import DagtestError
 from dagtest.sandbox.process.state import OwnSettings
 from dagtest.session.session import Session
@@ -31,12 +33,14 @@ def main() -> None:
     except DagtestError as error:
         return send(error)
     WHILE_CHECKING.apply()
+    of_plugins = excuse_plugins(session, lambda violation: True)
     for path in paths:
+        random.seed(seed)  # So that a random DAG gives the same findings in each check.
         thorough = seed == thorough_seed(path.name)
         # Airflow gives each file a process of its own, so one file must neither help nor harm the next.
         with OwnSettings(), contextlib.nullcontext() if thorough else time_machine.travel(time.time() + LATER):
             searched = set(sys.path)
-            result = FileCheck(session, path).run(thorough=thorough)
+            result = FileCheck(session, path, of_plugins).run(thorough=thorough)
             added = {Path(entry).resolve() for entry in set(sys.path) - searched}
         if added & deployment.off_path(project):
             _forget_imports(session)

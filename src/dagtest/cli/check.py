@@ -6,7 +6,7 @@ from pathlib import Path
 from dagtest.checks import check_project, waivers
 from dagtest.checks.findings import annotate
 from dagtest.errors import DagtestError
-from dagtest.project import Project
+from dagtest.project import KNOWN_FILE, Project
 from dagtest.versions import warn_if_untested
 
 
@@ -28,9 +28,9 @@ def main(paths: list[Path], update: bool) -> int:
     print(*result.mended, sep="\n", end="\n" * bool(result.mended))
     if update:
         text = waivers.known_text(waivers.todays(project, result.files))
-        (project.root / waivers.KNOWN_FILE).write_text(text, encoding="utf-8")
+        (project.root / KNOWN_FILE).write_text(text, encoding="utf-8")
         waivers.waive(project, *result.files)
-        print(f"Updated {waivers.KNOWN_FILE}.")
+        print(f"Updated {KNOWN_FILE}.")
     annotate([finding.annotation(project.root) for finding in result.findings], print)
     counts = {"file": len(result.files), "DAG": sum(len(file.dags) for file in result.files)}
     counts |= {"finding": len(result.findings), "note": len(notes)}

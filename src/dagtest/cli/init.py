@@ -7,7 +7,6 @@ import shlex
 import sys
 import zlib
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -26,7 +25,7 @@ from dagtest.cli.scaffold import module_name, template, write, write_dag
 from dagtest.errors import DagtestError
 from dagtest.fixtures.values import fixture_env
 from dagtest.imports import closure
-from dagtest.project import OWN_FILE, Project, own_settings, pytest_settings
+from dagtest.project import KNOWN_FILE, OWN_FILE, Project, own_settings, pytest_settings
 from dagtest.versions import warn_if_untested
 
 _DEFINES_DAG = re.compile(r"\bDAG\(|@dag\b")
@@ -53,10 +52,10 @@ _REMEDIES = {
 def main(dags: Path | None, run: bool | None) -> int:
     warn_if_untested()
     steps: list[str] = []
-    project, tests, code, repository = _settle(Path.cwd(), dags, steps)
+    project, tests, repository = _settle(Path.cwd(), dags, steps)
     new_fixtures = [kind for kind in ("variable", "connection") if not _fixture_file(project, kind).exists()]
-    result, values = _write_fixtures(project, Placeholders(code), repository, new_fixtures, steps)
-    write(project, project.root / waivers.KNOWN_FILE, waivers.known_text(waivers.todays(project, result.files)))
+    result, values = _write_fixtures(project, Placeholders(_code(project)), repository, new_fixtures, steps)
+    write(project, project.root / KNOWN_FILE, waivers.known_text(waivers.todays(project, result.files)))
     print(*result.findings, sep="\n\n", end="\n\n" * bool(result.findings))
     waivers.waive(project, *result.files)
     write(project, tests / "structure" / "test_dagtest_checks.py", template("checks"))
@@ -92,7 +91,7 @@ def main(dags: Path | None, run: bool | None) -> int:
     return 0
 
 
-def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project, Path, list[Path], Repository]:
+def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project, Path, Repository]:
     """Writes the settings. Gives the project, its folder of tests, its DAG code, and what else it says."""
     found = Project.find(folder)
     project = found or Project.from_settings(folder, {})
@@ -116,15 +115,8 @@ def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project,
         raise DagtestError(f"init changes no file. Set dagtest_dags = {settings['dagtest_dags']}, and run it again.")
     if not any(sources(project.dags, (".py", ".zip"))):  # The checks fail on a folder with nothing to check.
         write_dag(project, "hello", body='return "done"')
-    everywhere = replace(project, python_path=(*project.python_path, project.dags.parent))
-    imported = {each for path in dag_files for each in closure(path, everywhere.import_roots)}
-    folders = (project.dags, project.plugins, root / "include")
-    code = sorted(
-        {path for each in folders for path in sources(each, _CODE) if path not in texts or path in outside_tests}
-        | imported
-    )
-    repository = Repository(project, code)
-    settings |= repository.settings(dag_files, steps)
+    repository = Repository(project)
+    settings |= {name: each for name, each in repository.settings(_code(project), dag_files, steps).items() if each}
     if theirs is None:
         elsewhere = {
             path if any(path.parent in each.parents for each in dag_files) else path.parent for path in test_files
@@ -136,10 +128,23 @@ def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project,
         write(project, root / "pytest.ini", _ini("pytest", settings | {"testpaths": shlex.join(paths)}))
     elif new := {name: value for name, value in settings.items() if name not in given and value != "dags"}:
         write(project, root / OWN_FILE, _ini("dagtest", new))
-    paths = (theirs or {}).get("testpaths", [])
-    paths = [root / each for each in (paths.split() if isinstance(paths, str) else paths)]
-    tests = root / "tests" if root / "tests" in paths else next(filter(Path.is_dir, paths), root / "tests")
-    return Project.from_settings(root, pytest_settings(root) or {}), tests, code, repository
+    listed = (theirs or {}).get("testpaths", [])
+    listed = listed.split() if isinstance(listed, str) else listed
+    tests = root / (
+        "tests" if "tests" in listed else next((each for each in listed if (root / each).is_dir()), "tests")
+    )
+    return Project.from_settings(root, pytest_settings(root) or {}), tests, repository
+
+
+def _code(project: Project) -> list[Path]:
+    found = [
+        path for folder in (project.dags, project.plugins, project.root / "include") for path in sources(folder, _CODE)
+    ]
+    roots = [*project.import_roots, project.dags.parent]
+    found = [path for path in found if "tests" not in project.relative(path).split("/")]
+    return sorted(
+        {each.resolve() for path in found for each in (closure(path, roots) if path.suffix == ".py" else [path])}
+    )
 
 
 def _ini(section: str, settings: dict[str, Any]) -> str:
@@ -153,27 +158,23 @@ def _write_fixtures(
     project: Project, asked: Placeholders, repository: Repository, new: list[str], steps: list[str]
 ) -> tuple[CheckResult, dict[Lookup, Any]]:
     """Writes placeholders, and gives them back with what the checks find with them. None is a value left unset."""
-    progress, own_connections = partial(show_progress, every=10), repository.connections()
     print("Importing the DAG files, to see what they look up.", flush=True)
-    before, known = check_project(project, progress), fixture_env(project)
+    before, known = check_project(project, progress := partial(show_progress, every=10)), fixture_env(project)
     values = {Lookup("variable", name): default for name, default in asked.defaults.items()}
     values |= {Lookup("variable", name): asked.variable(name) for name in (*before.variables, *asked.shapes)}
     types = {conn_id: kind for file in before.files for conn_id, kind in file.connection_types.items() if kind}
-    for conn_id in (*before.connections, *asked.connections, *own_connections):
-        own = own_connections.get(conn_id.lower(), {})
-        values[Lookup("connection", conn_id)] = merged(own, asked.connection(conn_id, types.get(conn_id, ""))) | {
-            key: own[key] for key in own.keys() - {"extra"}
-        }
-    # A value with which a file imports beats one read from the source.
+    for conn_id in (*before.connections, *asked.connections):
+        values[Lookup("connection", conn_id)] = asked.connection(conn_id, types.get(conn_id, ""))
+    # A value with which a file imports beats one read from the source, and the repository's own beats both.
     for each, value in (pair for file in before.files if file.imported for pair in file.guessed.items()):
         values[each] = merged(values.get(each), value) if isinstance(value, dict) else merged(value, values.get(each))
-    for each in (each for each in values if each.kind == "variable"):
-        values[each] = repository.variables.get(each.key, repository.variables.get(each.key.lower(), values[each]))
-    values = {
-        each: values[each]
-        for name, each in {each.env_name: each for each in sorted(values)}.items()
-        if name not in known and "=" not in each.key
-    }
+    spelled = {each.env_name: each for each in sorted(values)}
+    for each, value in repository.values():
+        each = spelled.setdefault(each.env_name, each)
+        values[each] = merged(
+            value, values.get(each) or (asked.connection(each.key) if each.kind == "connection" else None)
+        )
+    values = {each: values[each] for name, each in spelled.items() if name not in known and "=" not in each.key}
     for kind in ("variable", "connection"):
         path, needed = (
             _fixture_file(project, kind),
@@ -229,7 +230,7 @@ def _table(trials: list[Trial]) -> list[str]:
     def remedy(reason: str) -> str:
         return next(match.expand(text) for sign, text in _REMEDIES.items() if (match := re.search(sign, reason)))
 
-    rows = [("DAG", "Tasks", "Really run", "What would bring in the rest")]
+    rows: list[tuple[str, ...]] = [("DAG", "Tasks", "Really run", "What would bring in the rest")]
     for each in trials:
         needs = Counter(remedy(why) for _, why in each.stubs.values())
         needs["a test of the other branches"] = each.tasks - each.ran - len(each.stubs)

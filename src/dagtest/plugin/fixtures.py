@@ -3,14 +3,16 @@
 import gc
 import sys
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from typing import Any
 
 import pytest
 
 from dagtest.adapter.lookups import advice_for
+from dagtest.errors import DagtestError
 from dagtest.plugin import reporting
 from dagtest.plugin.file_tests import FileTests
-from dagtest.project import Project
+from dagtest.project import KNOWN_FILE, Project
 from dagtest.results import Run, TaskRun
 from dagtest.sandbox.process.output import OwnOutput
 from dagtest.services.http.library import RecordingLibrary
@@ -66,6 +68,13 @@ class Fixtures:
         else:
             self._session.library.discard()
         return report
+
+    def pytest_collection_finish(self) -> None:
+        if (self._session.project.root / KNOWN_FILE).exists():
+            from dagtest.checks.waivers import excuse_known_plugins
+
+            with suppress(DagtestError):  # The checks' tests tell of a file that cannot be read.
+                excuse_known_plugins(self._session)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         warn_if_untested(lambda text: terminalreporter.line(text, yellow=True))
