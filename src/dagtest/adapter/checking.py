@@ -1,5 +1,6 @@
 """What `dagtest check` reads from a DAG, and patches for the process in which it imports DAG files."""
 
+import importlib
 import logging
 import signal
 from collections.abc import Callable, Iterator
@@ -9,6 +10,7 @@ from dagtest.adapter.names import is_a, moved
 from dagtest.adapter.structure import SHORT_CIRCUITS, arguments, ways_out
 from dagtest.adapter.timetable import as_moment, core_timetable
 from dagtest.patching import PatchGroup, mends, speeds_up
+from dagtest.versions import since
 
 WHILE_CHECKING = PatchGroup()
 _sound_schemas: set[str] = set()
@@ -56,6 +58,12 @@ def neutral_result(task: Any, text: str) -> Any:
     given = [arguments(each).get(name) for each in task.dag.tasks for name in each.template_fields]
     keys = {key for source, key in moved("XComArg").iter_xcom_references(given) if source.task_id == task.task_id}
     return dict.fromkeys(sorted(keys - {"return_value"}), text) or None
+
+
+def load_plugins() -> None:
+    importlib.import_module("airflow.plugins_manager").ensure_plugins_loaded()
+    if since(3, 2):  # A task's side of Airflow loads them once more.
+        importlib.import_module("airflow.sdk.plugins_manager").integrate_macros_plugins()
 
 
 def cron_lines_that_never_come(dag: Any) -> Iterator[str]:

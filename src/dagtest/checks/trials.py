@@ -18,7 +18,7 @@ from dagtest.checks.findings import MADE_UP
 from dagtest.checks.importing import environment
 from dagtest.checks.placeholders import Placeholders
 from dagtest.checks.processes import Progress, job_and_sender, replies, started
-from dagtest.checks.waivers import excuse_known_plugins
+from dagtest.checks.waivers import excuse_plugins
 from dagtest.errors import DagtestError, RunFailed
 from dagtest.imports import closure
 from dagtest.patching import swapped
@@ -158,7 +158,7 @@ def main() -> None:
             return path
         return refused(writable, change, pid)
 
-    excuse_known_plugins(session)
+    excuse_plugins(project)
     few_waits = swapped(stalls, OPEN_ENDED_WAITS=_MOST_WAITS, BOUNDED_WAITS=_MOST_WAITS)
     with swapped(Writable, refused=keeps_the_project), few_waits:
         for trial in map(Trial, dag_ids):

@@ -2,10 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable
 
+from dagtest.adapter.checking import load_plugins
 from dagtest.checks.findings import CHAOS_FIXES, FIXES, FileResult, Finding, source_of
 from dagtest.errors import DagtestError, did_you_mean
 from dagtest.project import KNOWN_FILE, Project
@@ -54,18 +53,14 @@ def known_text(entries: Counter[str]) -> str:
     return _HEADER + "".join(f"{entry}{f' ({n} times)' * (n > 1)}\n" for entry, n in sorted(entries.items()))
 
 
-def excuse_plugins(session: Any, is_excused: Callable[[str], bool]) -> list[str]:
-    """Takes out, and gives, what plugins were stopped from. It would fail every parse and run."""
-    with suppress(Exception):
-        session.sandbox.airflow.serialize(session.sandbox.airflow.sample_dag(), validate=False)  # It loads them.
-    lasting = lasting_violations.get(session.project.root, {})
-    return [each for each in list(lasting) if is_excused(each) and not lasting.pop(each)]
-
-
-def excuse_known_plugins(session: Any) -> None:
-    stopped = re.findall(r"(?m)^(.+?): \[(?:network|write)\]", "\n".join(read_known(project := session.project)))
-    if files := tuple(f"parsing {each} " for each in stopped if (project.root / each).is_relative_to(project.plugins)):
-        excuse_plugins(session, lambda violation: violation.startswith(files))
+def excuse_plugins(project: Project, *, only_known: bool = True) -> list[str]:
+    """Takes out, and gives, what plugins were stopped from as Airflow loaded them. It would fail every parse and run."""
+    known = re.findall(r"(?m)^(.+?): \[(?:network|write)\]", "\n".join(read_known(project)))
+    starts = [f"parsing {file} " for file in known if (project.root / file).is_relative_to(project.plugins)]
+    if starts := starts if only_known else [""] * project.plugins.is_dir():
+        load_plugins()
+    lasting = lasting_violations.get(project.root, {})
+    return [each for each in list(lasting) if each.startswith(tuple(starts)) and not lasting.pop(each)]
 
 
 def _counted(findings: Iterable[Finding]) -> Counter[str]:

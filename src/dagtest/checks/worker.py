@@ -29,11 +29,11 @@ def main() -> None:
         before, shell = sys.path.copy(), os.environ.get("PYTHONPATH", "")
         session = Session(project)
         deployment.narrow_path(project, before, shell)
+        of_plugins = excuse_plugins(project, only_known=False)
         send(paths := files_to_check(session, paths))
     except DagtestError as error:
         return send(error)
     WHILE_CHECKING.apply()
-    of_plugins = excuse_plugins(session, lambda violation: True)
     for path in paths:
         random.seed(seed)  # So that a random DAG gives the same findings in each check.
         thorough = seed == thorough_seed(path.name)

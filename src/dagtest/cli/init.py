@@ -78,9 +78,7 @@ def main(dags: Path | None, run: bool | None) -> int:
         steps.append(f"Mend the known findings ({len(result.known)}) when you can. Only new ones fail.")
     if failing := sorted({file.file for file in result.files if file.findings}):
         steps.append(f"Mend {', '.join(failing)}. pytest fails until then.")
-    if unchecked := [
-        file.file for file in result.files if not file.imported and not file.findings and (file.known or file.notes)
-    ]:
+    if unchecked := sorted({f.file for f in result.files if not f.imported and (f.known or f.notes)} - {*failing}):
         steps.append(f"Make {len(unchecked)} more files import here, and run init again: {', '.join(unchecked[:5])}.")
     steps += [
         "Run `pytest`.",

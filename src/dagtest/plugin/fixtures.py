@@ -71,10 +71,10 @@ class Fixtures:
 
     def pytest_collection_finish(self) -> None:
         if (self._session.project.root / KNOWN_FILE).exists():
-            from dagtest.checks.waivers import excuse_known_plugins
+            from dagtest.checks.waivers import excuse_plugins
 
             with suppress(DagtestError):  # The checks' tests tell of a file that cannot be read.
-                excuse_known_plugins(self._session)
+                excuse_plugins(self._session.project)
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         warn_if_untested(lambda text: terminalreporter.line(text, yellow=True))
