@@ -253,7 +253,7 @@ SOUND = {
         "{{ var.value.a }} {{ var.json.b.c }} {{ var.value.get('d', 1) }} {{ var.value.given }} {{ conn.e.host }}"
     ),
     "named_by_a_variable": dag("pass", "f\"etl_{Variable.get('stage')}\""),
-    "cannot_be_guessed": 'date.fromisoformat(Variable.get("day"))',
+    "cannot_be_guessed": '["mon"].index(Variable.get("day"))',
     "waived_by_comment": "# dagtest: ignore[exit, netwrk]\nsys.exit(1)",
 }
 # None of these has both of the words that safe mode looks for.

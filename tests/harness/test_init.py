@@ -3,6 +3,7 @@ import yaml
 from commands import run, write_files
 
 from dagtest.checks.placeholders import Placeholders
+from dagtest.project import Project
 
 IMPORTS = """
 import json
@@ -55,17 +56,18 @@ def test_init_leads_a_messy_repository_to_a_green_gate(tmp_path):
     assert code == 0, output
     assert theirs.items() < contents(tmp_path).items()
     assert yaml.safe_load((tmp_path / "fixtures/variables.yaml").read_text()) == {
-        "settings": {"s3": {"bucket": "placeholder_bucket"}},
-        "target": "placeholder",
+        "first_day": "2025-01-01",
+        "settings": {"s3": {"bucket": "placeholder-bucket"}},
+        "target": "placeholder_target",
         "when": "@daily",
         "width": 1,
     }
-    assert "Give first_day a value" in output
-    assert "Give vault a value" in output
     connections = yaml.safe_load((tmp_path / "fixtures/connections.yaml").read_text())
-    assert {name: each["conn_type"] for name, each in connections.items()} == {"shop": "http", "warehouse": "generic"}
+    types = {name: each["conn_type"] for name, each in connections.items()}
+    assert types == {"shop": "http", "vault": "generic", "warehouse": "generic"}
+    assert connections["vault"]["extra"] == {"command": "placeholder_command"}
     code, output = run(tmp_path / "tests", "pytest", "-q")
-    assert (code, "8 passed" in output) == (0, True), output
+    assert (code, "10 passed" in output) == (0, True), output
 
 
 @pytest.mark.any_airflow
@@ -80,7 +82,7 @@ def test_a_second_init_changes_nothing_and_a_broken_dag_fails_the_gate(tmp_path)
     orders = tmp_path / "dags/sales/orders.py"
     orders.write_text(orders.read_text().replace("fetch >> ", ""))
     code, output = run(tmp_path, "pytest", "-q")
-    assert (code, "'fetch': ['load']" in output) == (1, True), output
+    assert (code, "tasks: fetch: downstream: was ['load'], is now not set" in output) == (1, True), output
 
 
 @pytest.mark.any_airflow
@@ -91,10 +93,10 @@ def test_existing_settings_and_fixtures_are_left_for_their_owner_to_edit(tmp_pat
 
     code, output = run(tmp_path, "dagtest", "init")
 
-    assert (code, contents(tmp_path)) == (2, theirs)
-    assert "dagtest_dags = flows" in output
-    write_files(tmp_path, {"tox.ini": "[pytest]\ndagtest_dags = flows\n"})
-    assert "Add to fixtures/variables.yaml: width." in run(tmp_path, "dagtest", "init")[1]
+    assert (code, theirs.items() < contents(tmp_path).items()) == (0, True), output
+    assert (tmp_path / "dagtest.ini").read_text() == "[dagtest]\ndagtest_dags = flows\n"
+    assert "Add to fixtures/variables.yaml: width." in output
+    assert Project.find(tmp_path).dags == tmp_path.resolve() / "flows"
     assert not (tmp_path / "pytest.ini").exists()
 
 
@@ -129,17 +131,31 @@ def test_new_refuses_a_name_that_would_do_harm(tmp_path, name, cause):
     assert (code, cause in output, contents(tmp_path)) == (2, True, before), output
 
 
+WRAPPERS = """
+def setting(name): return Variable.get(name)
+def secret(key): return json.loads(setting(key))
+class Client:
+    def __init__(self, conn_id="dwh"): self.hook = PostgresHook(conn_id)
+"""
+
+
+@pytest.mark.any_airflow
 @pytest.mark.parametrize(
     ("source", "variables", "connections"),
     [
-        ("KEY = 'a'\nmodels.Variable.get(key=KEY)", {"a": "placeholder"}, {}),
+        ("KEY = 'a'\nmodels.Variable.get(key=KEY)", {"a": "placeholder_a"}, {}),
         ("Variable.get('a', default_var=None); Variable.get('b', default=False)", {"a": None, "b": None}, {}),
         ("Variable.get('a', [1], True); Variable.get('b', 'x', True)", {"a": [1], "b": None}, {}),
-        ("c = json.loads(Variable.get('a')); c['x']", {"a": {"x": "placeholder"}}, {}),
-        ("""'{{ var.json.a.x }} {{ var.value.get("b-c", 1) }}'""", {"a": {"x": "placeholder"}, "b-c": None}, {}),
-        ("""'conn.close() {{ conn["a"].host }} {{ my.conn.b }} {{ conn.get(name) }}'""", {}, {"a": ""}),
-        ("S3Hook('a'); HttpHook('GET'); BaseHook.get_connection('b')", {}, {"a": "", "b": ""}),
+        ("c = json.loads(Variable.get('a'))\nint(c['x']), c.get('y', 2)", {"a": {"x": 1, "y": 2}}, {}),
+        ("""'{{ var.json.a.x }} {{ var.value.get("b-c", 1) }}'""", {"a": {"x": "placeholder_x"}, "b-c": None}, {}),
+        ("Variable.get('API_URL')", {"API_URL": "https://placeholder.invalid"}, {}),
+        ("""'conn.close() {{ conn["a"].host }} {{ my.conn.b }} {{ conn.get(name) }}'""", {}, {"a": "generic"}),
+        ("S3Hook('a'); HttpHook('GET', 'b'); MongoHook('c')", {}, {"a": "aws", "b": "http", "c": "mongo"}),
+        ("BaseHook.get_connection('a'); S3Hook()", {}, {"a": "generic", "aws_default": "aws"}),
         ("args = {'gcp_conn_id': 'a'}; Op(conn_id='{{ params.c }}')", {}, {"a": "google_cloud_platform"}),
+        ("SFTPToS3Operator(sftp_conn_id='a', s3_conn_id='b')", {}, {"a": "sftp", "b": "aws"}),
+        (WRAPPERS + "secret(key='a')['b']", {"a": {"b": "placeholder_b"}}, {}),
+        (WRAPPERS + "Client(), Client('other')", {}, {"dwh": "postgres", "other": "postgres"}),
         ("Variable.get(f'{name}_url'); Variable.get()", {}, {}),
         ("Variable.get('a'", {}, {}),
     ],
@@ -149,4 +165,5 @@ def test_names_are_read_from_the_source(tmp_path, source, variables, connections
 
     found = Placeholders([tmp_path / "dag.py"])
 
-    assert (found.variables, found.connection_types) == (variables, connections)
+    assert found.defaults | {name: found.variable(name) for name in found.shapes} == variables
+    assert {name: found.connection(name)["conn_type"] for name in found.connections} == connections

@@ -24,7 +24,7 @@ from dagtest.tracebacks import is_own_code
 
 Values = dict[Lookup, Any]
 _MOST_FAILED_TRIES = 30
-_WRONG_CALL = re.compile("unexpected keyword|Invalid arguments|missing .*argument|module '.*' has no attribute")
+_WRONG_CALL = re.compile("unexpected keyword|invalid arguments|missing .*argument|module '.*' has no attribute")
 
 
 class Import:
@@ -65,10 +65,13 @@ class Import:
                 return False
             is_own = any((root / top).is_dir() or (root / f"{top}.py").is_file() for root in roots)
             return not (error.name or "").startswith("airflow.providers") and (is_own or top == "airflow")
-        if not error or not self._may_be_a_value(self.parsed):
-            return not isinstance(error, DagtestError)
+        if isinstance(error, NameError | SyntaxError) or _WRONG_CALL.search(said := _said(self.parsed)):
+            return True
+        if not error:  # Airflow refuses the DAG.
+            return not re.search("executor|pool|not registered", said)
         sources = "".join(source_of(Path(file)) for file, _ in own_frames(error))
         is_outside = isinstance(error, OSError) or not type(error).__module__.startswith(("builtins", "airflow"))
+        is_outside |= bool(re.search("executor|pool|config", type(error).__name__.lower()))
         return not (is_outside or self._read or re.search(r"\benviron\b|getenv|conf\.get|session\b", sources))
 
     def _parse(self, values: Values) -> ParsedFile:
@@ -94,7 +97,7 @@ class Import:
         if not (error := parsed.exception):
             return bool(re.search(f"{MADE_UP}|Timetable", parsed.error or ""))
         is_code = isinstance(error, ImportError | NameError | SyntaxError | DagtestError)
-        return isinstance(error, Exception) and not is_code and not _WRONG_CALL.search(str(error))
+        return isinstance(error, Exception) and not is_code and not _WRONG_CALL.search(_said(parsed))
 
     def _changes(self, values: Values, parsed: ParsedFile) -> Iterator[Values]:
         said, error = _said(parsed), parsed.exception

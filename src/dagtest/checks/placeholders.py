@@ -61,7 +61,7 @@ def variants(value: Any, missing_key: str | None) -> Iterator[Any]:
         for key in list(value)[:-4:-1]:
             yield from (value | {key: each} for each in variants(value[key], missing_key))
     elif MADE_UP in str(value) and not missing_key:
-        yield from (1, {}, "2025-01-01", "@daily")
+        yield from (1, {}, "2025-01-01", "@daily", f"https://{MADE_UP}@{MADE_UP}.invalid/1")
 
 
 class Placeholders:

@@ -132,7 +132,7 @@ def _run(session: Session, trial: Trial) -> tuple[dict[str, str], list[Lookup], 
     stopped = re.findall(
         rf"task '([^'\[]+)[^']*' of DAG {re.escape(repr(trial.dag_id))}:? (.*(?:\n  [A-Z]+ .*)?)", said
     )
-    faults |= {task_id: what for task_id, what in reversed(stopped) if task_id not in trial.stubs}
+    faults |= {task_id: f"It {what}" for task_id, what in reversed(stopped) if task_id not in trial.stubs}
     failure = next(iter(faults.values()), said) or "".join(
         run.reason or "It fails." for run in session.runs if run.failed
     )

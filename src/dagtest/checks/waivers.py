@@ -54,7 +54,7 @@ def known_text(entries: Counter[str]) -> str:
 
 
 def excuse_plugins(project: Project, *, only_known: bool = True) -> list[str]:
-    """Takes out, and gives, what plugins were stopped from as Airflow loaded them. It would fail every parse and run."""
+    """Takes out, and gives, what plugins were stopped from as they loaded. It would fail every parse and run."""
     known = re.findall(r"(?m)^(.+?): \[(?:network|write)\]", "\n".join(read_known(project)))
     starts = [f"parsing {file} " for file in known if (project.root / file).is_relative_to(project.plugins)]
     if starts := starts if only_known else [""] * project.plugins.is_dir():

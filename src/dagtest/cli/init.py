@@ -100,6 +100,11 @@ def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project,
     }
     outside_tests = [path for path in texts if "tests" not in path.relative_to(root).parts and path not in test_files]
     dag_files = {path for path in outside_tests if _DEFINES_DAG.search(texts[path])}
+    # So too the files that make their DAGs with a helper of those.
+    makers = {path.stem for path in dag_files}
+    dag_files |= {
+        path for path in outside_tests if makers & {*re.findall(r"(?m)^from [\w.]*\b(\w+) import", texts[path])}
+    }
     if dags and not dags.is_dir():
         raise DagtestError(f"{dags} is not a folder.")
     if not dags and not found and dag_files:
