@@ -66,6 +66,10 @@ class BaseAdapter:
             loader.exec_module = (lambda module: ours(module, guarded)) if ours else guarded
         return make_spec(name, loader, **options)
 
+    @property
+    def is_parsing(self) -> bool:
+        return self._import_file is not None
+
     def start(self) -> None:
         moved("DagContext")
 

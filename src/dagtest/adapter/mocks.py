@@ -20,6 +20,13 @@ def hear_mock_calls(hear: Callable[[], object], count: Any, called: Any, /, *arg
     count(called, *args, **options)
 
 
+@mends("unittest.mock:CallableMixin._execute_mock_call")
+def hear_mock_answers(hear: Callable[[Any], object], answer: Any, called: Any, /, *args: Any, **options: Any) -> Any:
+    """Chaos cannot judge work that a mock has taken."""
+    hear(called)
+    return answer(called, *args, **options)
+
+
 def mocked_lookups() -> list[int]:
     """The ids of whatever stands in for Airflow's ways to get a variable or a connection."""
     homes = filter(None, (sys.modules.get(f"airflow.{name}") for name in _HOMES))

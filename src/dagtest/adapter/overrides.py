@@ -25,6 +25,7 @@ class Overrides:
     stubs: dict[str, ByInstance] = field(default_factory=dict)
     fail: dict[str, ByInstance] = field(default_factory=dict)
     only: str | None = None
+    idle: str | None = None  # The task whose work a mutant leaves out.
 
     @classmethod
     def for_dag(cls, dag: Any, stubs: Choices, fail: Choices, is_own: bool, only: str | None) -> Self:
@@ -46,6 +47,8 @@ class Overrides:
             self._stub(task, partial(_result_of_stub, task, value, context, may_feed and result.map_index < 0))
         else:
             result.ran = True
+            if task.task_id == self.idle:
+                _replace_execute.apply(lambda _: None, to=task)
 
     def after_work(self, result: TaskRun) -> None:
         if isinstance(planned := self._planned_error(result), AfterWork):
@@ -88,10 +91,15 @@ class Overrides:
 
     def prepare(self, scheduler_dag: Any) -> None:
         """Make the scheduler send each overridden task to a worker, and under `run_task` whatever lies upstream."""
-        for task_id in {*self.stubs, *self.fail, *filter(None, [self.only])}:
+        for task_id in {
+            *self.stubs,
+            *self.fail,
+            *filter(None, [self.only]),
+            *{self.idle} & scheduler_dag.task_dict.keys(),
+        }:
             task = scheduler_dag.task_dict[task_id]
             changes: dict[str, Any] = {}
-            if task_id in self.stubs or task_id in self.fail:
+            if task_id in self.stubs or task_id in self.fail or task_id == self.idle:
                 changes |= {"_is_empty": False, "start_from_trigger": False, "start_trigger_args": None}
             if self.only:
                 changes |= {"trigger_rule": "all_done", "depends_on_past": False, "wait_for_downstream": False}

@@ -97,6 +97,10 @@ class AirflowAdapter(Hashable, Protocol):
         """Import Airflow now."""
 
     # DAG files.
+    @property
+    def is_parsing(self) -> bool:
+        """Whether a block of `dag_bag` is under way."""
+
     def files_in(self, folder: Path) -> list[Path]:
         """Those that Airflow would look at, with `.airflowignore` applied."""
 

@@ -154,7 +154,11 @@ class Worker(ABC):
             (_note_decision if is_a(operator, *SHORT_CIRCUITS) else _note_choice).apply(result, ways, to=operator)
         try:
             with self.dag_code(can_stop=True):
-                if result.stubbed and not self.overrides.only_feeds(result.task_id):
+                if (
+                    result.stubbed
+                    and not self.overrides.only_feeds(name := result.task_id)
+                    and name != self.overrides.idle
+                ):
                     self.workers.stubbed(operator, context)
                 output = proceed()
                 self.overrides.after_work(result)

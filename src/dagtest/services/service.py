@@ -1,5 +1,6 @@
 """What a stand-in is, and what dagtest offers it. docs/services.md says how to add one."""
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,6 +11,9 @@ from typing import Any, NamedTuple
 from dagtest.errors import DagtestError
 from dagtest.fixtures.exchange import Reply, Sent
 from dagtest.sandbox.guard import current_guard
+
+KEY_NAME = re.compile(r"(?i:(^|[\W_])(id|key|[spf]k|seq)s?$)|[a-z]Id$")
+"""A name that suggests a key."""
 
 
 class Connection(NamedTuple):
@@ -23,6 +27,12 @@ class Connection(NamedTuple):
     login: str | None
     password: str | None
     extra: dict[str, Any]
+
+
+class TableRows(list[dict[str, Any]]):
+    """A table in a snapshot."""
+
+    generated: frozenset[str] = frozenset()  # The columns that a sequence fills.
 
 
 @dataclass

@@ -84,6 +84,10 @@ class StandIns:
         for service in self._services.values():
             service.stubbed(operator, context)
 
+    def snapshot(self) -> dict[str, Any]:
+        held = ((kind.__name__.lower(), service.snapshot()) for kind, service in self._services.items())
+        return {f"{service} {name}": value for service, values in held for name, value in values.items()}
+
     def reset(self) -> None:
         for service in self._services.values():
             service.reset()

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from dagtest.adapter.timetable import Moment
 from dagtest.errors import DagtestError, did_you_mean
+from dagtest.simulation.disturbance import Disturbance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class Options:
     follow: bool = True
     at: Mapping[Any, Callable[[], object]] | None = None
     check: bool = True
+    disturbance: Disturbance = field(default_factory=Disturbance)  # No test gives this one.
 
     @property
     def may_record(self) -> bool:
@@ -42,7 +44,7 @@ class Options:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
-        known = [field.name for field in fields(cls)]
+        known = [each.name for each in fields(cls) if each.name != "disturbance"]
         for name in sorted(given.keys() - known):
             raise DagtestError(f"A run has no option {name!r}. {did_you_mean(name, known)}")
         for name in ("variables", "connections", "conf", "stubs", "fail", "at", "events"):

@@ -71,6 +71,7 @@ class Runner:
             dag, options.logical_date, manual=options.manual, now=self._now, events=options.events
         )
         start = self._now or self.playback.recorded_at or plan.run_after
+        start += timedelta(seconds=options.disturbance.delay)
         self._store([dag], start)
         with self._simulating(start, echo=dag_test_options is not None):
             play = lambda: self._play(dag, plan)  # noqa: E731
@@ -124,6 +125,8 @@ class Runner:
         with self._simulating(start):
             self._store(dags, start)  # On the virtual clock, from which Airflow works out each DAG's next run.
             begin()
+            if delay := self.options.disturbance.delay:  # A later start would give other runs.
+                self._simulation.hold_tasks(delay)
             self._simulation.on_run_end = on_run_end
             self._drive()
         own = [run for run in self.runs if run.is_own]
@@ -155,7 +158,9 @@ class Runner:
         fibers, pools = Fibers(clock), fixture_pools(self.project)
         self.executor = executor = FiberExecutor(self.workspace, fibers, echo)
         self._scheduler, worker_class = self.sandbox.airflow.start_scheduler(pools, self.store.led_to)
-        self._simulation = Simulation(self._scheduler, executor, fibers, self._adopt, self._is_span)
+        self._simulation = Simulation(
+            self._scheduler, executor, fibers, self._adopt, self._is_span, self.options.disturbance
+        )
         parse_time = swapped(self.modules, moment=None if self.playback.live or self._given_ids else start)
         self.sandbox.meet_connections(self.project)
         stand_ins = nullcontext() if self.playback.live else self.sandbox.services.serving(clock.now)
@@ -237,6 +242,8 @@ class Runner:
     def _overrides_of(self, dag: Any, is_own: bool) -> Overrides:
         if (key := (dag.dag_id, is_own)) not in self._overrides:
             self._overrides[key] = Overrides.for_dag(dag, self._stubs, self._fail, is_own, self._only)
+            if (idle := self.options.disturbance.idle) and idle[0] == dag.dag_id:
+                self._overrides[key].idle = idle[1]
         return self._overrides[key]
 
     def _refuse_missing_instances(self) -> None:

@@ -19,8 +19,10 @@ from dagtest.sandbox.files.home import AirflowHome
 from dagtest.sandbox.files.writes import GUARD_WRITES, WRITE_AUDITS
 from dagtest.sandbox.network.children import GUARD_CHILDREN
 from dagtest.sandbox.network.sockets import GUARD_SOCKETS, SOCKET_AUDITS
+from dagtest.sandbox.own_work import unguarded
 from dagtest.sandbox.process.edge import PROCESS_EDGE
 from dagtest.sandbox.time.clock import divert_time
+from dagtest.services.files import files_in
 from dagtest.services.stand_ins import StandIns
 from dagtest.versions import since
 
@@ -51,6 +53,14 @@ class Sandbox:
 
     def meet_connections(self, project: Project) -> None:
         self.services.meet(self.airflow.connections(), project.fixtures / "data")
+
+    def data(self) -> dict[str, Any]:
+        """What tasks may have left behind, by name: in the stand-ins, the scratch folders and the variables."""
+        folders = self.home.folders.scratch_folders()
+        with unguarded():
+            files = {f"file {folder / path}": content for folder in folders for path, content in files_in(folder)}
+            variables = {f"variable {key}": value for key, value, _ in self.lookups.stored_variables().values()}
+            return self.services.snapshot() | files | variables
 
     def reset(self) -> None:
         self.database.restore()

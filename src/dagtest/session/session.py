@@ -12,7 +12,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from dagtest.adapter import logs
 from dagtest.adapter.lookups import Seen
@@ -43,6 +43,17 @@ from dagtest.session.workspace import Workspace
 from dagtest.tracebacks import briefly
 from dagtest.versions import since
 
+Work = Callable[[Runner], list[TrackedRun]]
+Played = tuple[list[Run], Any]  # The results, and Airflow's DagRun.
+
+
+class Call(NamedTuple):
+    """A test's request to run DAGs."""
+
+    kind: str  # One of run, task and span.
+    options: Options
+    play: Callable[[Options], Played]
+
 
 def checked(runs: list[Run], options: Options) -> list[Run]:
     if options.check and (text := failure_text(*runs)):
@@ -63,6 +74,8 @@ class Session:
         self.asked: Seen = {}  # The variables and connections that the current test has looked up.
         self.live = False  # Whether runs make real requests, with the shell's connections.
         self.progress: Callable[[int, int], object] = lambda done, total: None  # Is told as a span's runs end.
+        self.intercept: Callable[[Call], Played] = lambda call: call.play(call.options)  # For chaos and mutation.
+        self.after_parse: Callable[[], object] = lambda: None
         self._playback: Playback | None = None
         self._outside_tasks = Caller("")
         self._files: set[Path] = set()
@@ -130,6 +143,11 @@ class Session:
             self.sandbox.meet_connections(self.project)
         return self.sandbox.services.open(conn_id)
 
+    @property
+    def dags_run(self) -> list[Any]:
+        """Those of which the current test has made a run."""
+        return [run.dag for run in self._store.latest.values()]
+
     def dags_in(self, path: Path, options: Options) -> list[Any]:
         with self._given(None, options):
             if (parsed := self.parser.parse(path, force=True)).error:
@@ -144,19 +162,19 @@ class Session:
         return [shape(dag, self.project) for _, dag in sorted(self.dag_bag().dags.items())]
 
     def run_dag(self, dag: Any, options: Options, *, only: str | None = None) -> Run:
-        return self._play([dag], options, lambda runner: runner.run(dag, only, None))[0][0]
+        return self._call("task" if only else "run", [dag], options, lambda runner: runner.run(dag, only, None))[0][0]
 
     def run_span(self, dags: Any, start: Moment, end: Moment, options: Options) -> list[Run]:
         if not (dags := list(dags) if isinstance(dags, list | tuple | set) else [dags]):
             raise DagtestError("run_span takes a DAG or a list of them, and this list is empty.")
-        return self._play(dags, options, lambda runner: runner.span(dags, start, end), "span")[0]
+        return self._call("span", dags, options, lambda runner: runner.span(dags, start, end))[0]
 
     def run_backfill(self, dag: Any, start: Moment, end: Moment, options: Options) -> list[Run]:
-        return self._play([dag], options, lambda runner: runner.backfill(dag, start, end), "span")[0]
+        return self._call("span", [dag], options, lambda runner: runner.backfill(dag, start, end))[0]
 
     def _clear(self, dags: list[Any], options: Options, run: TrackedRun, task_ids: tuple[str, ...]) -> Run:
         options = replace(options, at=None)  # Those moments have passed.
-        [again], _ = self._play(dags, options, lambda runner: runner.clear(run, task_ids), "clear")
+        [again], _ = self._play("clear", dags, lambda runner: runner.clear(run, task_ids), options)
         return checked([again], options)[0]
 
     def dag_test(self, dag: Any, given: dict[str, Any]) -> Any:
@@ -168,19 +186,22 @@ class Session:
         date, conf = date if isinstance(date, datetime) else now, given.pop("run_conf", None)
         options = Options(conf=conf, logical_date=date, manual=True, now=now, stubs=stubs, check=False)
         paths = {name: path for name, path in given.items() if name.endswith("_path")}
-        return self._play([dag], options, lambda runner: runner.run(dag, None, paths))[1]
+        return self._call("run", [dag], options, lambda runner: runner.run(dag, None, paths))[1]
 
-    def _play(
-        self, dags: list[Any], options: Options, work: Callable[[Runner], list[TrackedRun]], kind: str = "run"
-    ) -> tuple[list[Run], Any]:
-        """Gives the results and Airflow's DagRun. Timetables and XCom backends are DAG code too, so all is guarded."""
+    def _call(self, kind: str, dags: list[Any], options: Options, work: Work) -> Played:
+        return self.intercept(Call(kind, options, partial(self._play, kind, dags, work)))
+
+    def _play(self, kind: str, dags: list[Any], work: Work, options: Options) -> Played:
+        """Timetables and XCom backends are DAG code too, so all is guarded."""
         refuse_frozen_time()
         if self._playback:
             raise DagtestError("A run cannot start while a DAG is being parsed or run. Is a `__main__` guard missing?")
         for dag in (dag for dag in dags if not isinstance(dag, str) and not is_a(dag, "DAG")):
             raise DagtestError(f"A run takes a DAG's id or a DAG, not {dag!r}. Call a `@dag` function to get one.")
         dag_id = getattr(dags[0], "dag_id", dags[0])
-        given = options if kind == "run" else replace(options, check=False)  # So that nothing else is recorded.
+        given = (
+            options if kind in ("run", "task") else replace(options, check=False)
+        )  # So that nothing else is recorded.
         with self._given(dag_id, given, kind == "clear") as playback, logs.captured():
             self.sandbox.startup.verify()
             workspace = Workspace(self.project, self.sandbox, self.modules, self.parser, self._store)
@@ -261,6 +282,7 @@ class Session:
                 swapped(self.sandbox.database, is_barred=lambda: is_barred),
             ):
                 yield caller.requests
+            self.after_parse()
         finally:
             self._outside_tasks.requests += caller.requests
             if violations:

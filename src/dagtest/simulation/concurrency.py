@@ -2,13 +2,14 @@
 
 import bisect
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 from dagtest.adapter.tracked import Limit, TrackedTask
 
 
 class TaskQueue:
-    def __init__(self, limits_on: Callable[[TrackedTask], list[Limit]]) -> None:
+    def __init__(self, limits_on: Callable[[TrackedTask], list[Limit]], order: Sequence[str]) -> None:
+        self._places = {task_id: place for place, task_id in enumerate(order)}
         self._limits_on = limits_on
         self._scheduled: list[TrackedTask] = []
         self._taken: Counter[tuple[str, Hashable]] = Counter()
@@ -21,7 +22,7 @@ class TaskQueue:
         if before == "scheduled" and task in self._scheduled:
             self._scheduled.remove(task)
         if task.state == "scheduled":
-            bisect.insort(self._scheduled, task, key=_rank)
+            bisect.insort(self._scheduled, task, key=self._rank)
         elif task.state in ("queued", "running", "deferred"):
             self._held[task] = [one for one in self._limits_on(task) if task.state != "deferred" or one.counts_deferred]
             for limit in self._held[task]:
@@ -41,6 +42,6 @@ class TaskQueue:
         full = (each for each in self._limits_on(task) if self._taken[each[:2]] + each.amount > each.most)
         return next((each.name for each in full), None)
 
-
-def _rank(task: TrackedTask) -> tuple[int, int, int, str]:
-    return -task.priority, task.run.id, task.result.map_index, task.task_id
+    def _rank(self, task: TrackedTask) -> tuple[int, int, int, str]:
+        first = self._places.get(task.task_id, len(self._places)) if self._places else -task.priority
+        return first, task.run.id, task.result.map_index, task.task_id

@@ -16,6 +16,7 @@ from dagtest.sandbox.time.clock import TICK
 from dagtest.sandbox.time.fibers import Fibers
 from dagtest.simulation import stalls
 from dagtest.simulation.concurrency import TaskQueue
+from dagtest.simulation.disturbance import Disturbance
 from dagtest.simulation.watchers import Watchers
 
 Adopt = Callable[[NewRun, TrackedTask | None], TrackedRun | None]
@@ -26,13 +27,20 @@ class Simulation:
     """With `is_span`, runs that can never end are left as they are, with the reason. Else that is an error."""
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, fibers: Fibers, adopt: Adopt, is_span: bool = False
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        fibers: Fibers,
+        adopt: Adopt,
+        is_span: bool = False,
+        disturbance: Disturbance | None = None,
     ) -> None:
         self.runs: list[TrackedRun] = []
         self.on_run_end: Callable[[TrackedRun], object] = lambda _: None
         self._scheduler, self._executor, self._adopt, self._is_span = scheduler, executor, adopt, is_span
         self._fibers, self._clock = fibers, fibers.clock
-        self._queue = TaskQueue(scheduler.limits_on)
+        self._disturbance = disturbance or Disturbance()
+        self._queue = TaskQueue(scheduler.limits_on, self._disturbance.order)
         self._timers: list[tuple[float, int, Callable[[], object], Callable[[], bool]]] = []
         self._timer_numbers = itertools.count()
         # Dicts stand for sets that keep their order.
@@ -44,6 +52,7 @@ class Simulation:
         self._last: TrackedTask | None = None  # The task whose turn it was last, and which so made the latest changes.
         self._asset_writer: TrackedTask | None = None
         self._next_run_due: datetime | None = None
+        self._held_for = 0.0
         self._hope_until = -math.inf  # Until then, something is still to come that may end a wait.
         self._runs_may_start, self._a_task_has_finished = is_span, False
 
@@ -63,6 +72,10 @@ class Simulation:
         for each in (call, self._watchers.release):
             heapq.heappush(self._timers, (due, next(self._timer_numbers), each, lambda: True))
 
+    def hold_tasks(self, seconds: float) -> None:
+        """Start the first task so much later."""
+        self._held_for = seconds
+
     def run_until(self, done: Callable[[], bool] = lambda: False) -> None:
         """Go on until `done`, or until all runs have ended. Raises Unsound if they never can, but not in a span."""
         self._take_in_changes()
@@ -80,13 +93,16 @@ class Simulation:
             self._deferred.pop(task := next(iter(self._deferred)))
             if task.state == "deferred":
                 self._give_turn(task, self._executor.start_trigger)
+        elif (
+            self._disturbance.order and self._scheduler.has_tasks_to_consider()
+        ):  # A task may overtake those that wait.
+            self._schedule_tasks()
         elif admitted := self._queue.next():
             self._launch(admitted)
         elif self._fibers.next_wake <= now:
             self._wake_fiber()
         elif self._scheduler.has_tasks_to_consider():
-            for task, moment in self._scheduler.schedule_ready_tasks():
-                self._consider_at(moment, task)
+            self._schedule_tasks()
         elif idle := self._idle_run():
             del self._to_update[idle]
             if idle.state == "running":  # Airflow's whole pass ends the run, or finds what the quick ones have not.
@@ -99,6 +115,10 @@ class Simulation:
             self._explain_open_runs()
             return False
         return True
+
+    def _schedule_tasks(self) -> None:
+        for task, moment in self._scheduler.schedule_ready_tasks():
+            self._consider_at(moment, task)
 
     @property
     def _next_timer(self) -> float:
@@ -192,6 +212,8 @@ class Simulation:
             self._scheduler.consider(task)
 
     def _launch(self, task: TrackedTask) -> None:
+        self._clock.advance_to(self._clock.seconds + self._held_for)
+        self._held_for = 0
         self._scheduler.queue(task, self._clock.now())
         self._take_in_changes()
         task.state, self._under_way[task] = "running", None
@@ -199,6 +221,7 @@ class Simulation:
         task.begin_attempt(self._clock.now())
         task.launches += 1
         task.waits += stalls.RESTART_COST
+        self._disturbance.before_task(task)
         self._give_turn(task, self._executor.start_task)
 
     def _wake_fiber(self) -> None:
@@ -212,6 +235,7 @@ class Simulation:
     def _give_turn(self, task: TrackedTask, turn: Callable[[TrackedTask], object]) -> None:
         self._last, before = task, (task.state, task.since)
         turn(task)
+        self._disturbance.after_turn(task, not self._fibers.are_asleep)
         self._take_in_changes()
         if not task.has_worker:
             if task.state in ("queued", "running"):

@@ -94,6 +94,10 @@ class Fibers:
         return self._sleeping[0][0] if self._sleeping else math.inf
 
     @property
+    def are_asleep(self) -> bool:
+        return any(not fiber.ended for _, _, fiber in self._sleeping)
+
+    @property
     def next_fiber(self) -> Fiber:
         return self._sleeping[0][2]
 

@@ -143,6 +143,12 @@ class PostgresDatabase(Database):
     def _tables(self) -> dict[str, str]:
         return {row["name"]: row["quoted"] for row in self._run(_TABLES)}
 
+    def _sequences(self) -> tuple[list[Any], set[int]]:
+        filled = """select table_schema || '.' || table_name as name, column_name from information_schema.columns
+            where (is_identity = 'YES' or column_default ~ '^nextval') and table_schema !~ '^pg_'"""
+        last = {row["last_value"] for row in self._run("select last_value from pg_sequences")}
+        return [tuple(row.values()) for row in self._run(filled)] if last else [], last
+
     def _qualified(self, name: str) -> str:
         paths = self._run("select unnest(current_schemas(false)) || '.' || %s as name", [name])
         known = {each.lower() for each in self._tables()}

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from dagtest.errors import DagtestError, did_you_mean
 from dagtest.sandbox.own_work import unguarded
+from dagtest.services.service import KEY_NAME, TableRows
 from dagtest.services.sql.statements import split
 
 
@@ -49,9 +50,21 @@ class Database(ABC):
         with unguarded():
             self._add(self._table(table, f"load({table!r})"), given)
 
-    def snapshot(self) -> dict[str, list[dict[str, Any]]]:
+    def snapshot(self) -> dict[str, TableRows]:
         """The rows of each table, in an order that only they decide."""
-        return {name: sorted(self.rows(f"select * from {quoted}"), key=repr) for name, quoted in self._tables().items()}
+        with unguarded():
+            (filled, last_keys), tables = self._sequences(), {}
+            for name, quoted in self._tables().items():
+                tables[name] = rows = TableRows(sorted(self._run(f"select * from {quoted}"), key=repr))
+                # A statement may also draw its keys itself.
+                keys = (column for column in (rows[0] if rows else ()) if KEY_NAME.search(column))
+                drawn = {
+                    key
+                    for key in keys
+                    if last_keys & {max((row[key] for row in rows if type(row[key]) is int), default=0)}
+                }
+                rows.generated = frozenset(drawn | {column for table, column in filled if table == name})
+        return tables
 
     def seed(self, files: Sequence[Path]) -> None:
         for path in (each for each in files if each.suffix.lower() == ".sql"):
@@ -105,6 +118,10 @@ class Database(ABC):
     @abstractmethod
     def _tables(self) -> dict[str, str]:
         """The quoted name of each table, by `schema.table`."""
+
+    @abstractmethod
+    def _sequences(self) -> tuple[list[Any], set[int]]:
+        """Each table and column whose default is from a sequence, and the last key that each sequence gave."""
 
     @abstractmethod
     def _qualified(self, name: str) -> str:

@@ -1,0 +1,1 @@
+"""Finds the faults that no test asks about, by playing tests again with disturbed runs or changed DAGs."""
