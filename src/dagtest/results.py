@@ -44,6 +44,9 @@ class Request:
     status: int | None
     task_id: str | None
 
+    def __post_init__(self) -> None:
+        self.read_reply: Callable[[], str] = str  # Scrubbing a body is slow, so it waits until a report asks.
+
 
 @dataclass(frozen=True)
 class Email:
@@ -87,6 +90,7 @@ class TaskShape:
     trigger_rule: str
     mapped: bool
     ways: list[str]  # The ways out: a branch's downstream ids, or a short circuit's "continue" and "skip". Else empty.
+    groups: list[str] = field(default_factory=list)  # The ids of the task groups that it is in, outermost first.
 
 
 @dataclass(frozen=True)
@@ -128,6 +132,7 @@ class TaskRun:
     instances: list["TaskRun"] = field(default_factory=list)
     attempts: list[Attempt] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
+    skip_message: str = ""  # What it said, if it skipped itself.
     ran: bool = False  # Whether the task's own code ran: not for a stub, nor for a try that `fail` replaced.
     stubbed: bool = False
     ways_taken: list[str] = field(default_factory=list)  # Which of `TaskShape.ways` the task took.

@@ -24,9 +24,14 @@ def shape(dag: Any, project: Project) -> DagShape:
     for task in dag.tasks:
         rule = getattr(task.trigger_rule, "value", task.trigger_rule)
         mapped = is_mapped_operator(task) or task.get_closest_mapped_task_group() is not None
-        tasks[task.task_id] = TaskShape(task.operator_name, below[task.task_id], rule, mapped, ways_out(task))
+        groups = _group_ids(task.task_group)
+        tasks[task.task_id] = TaskShape(task.operator_name, below[task.task_id], rule, mapped, ways_out(task), groups)
     file = project.relative(path) if path.is_relative_to(project.dags) else None
     return DagShape(dag.dag_id, file, _schedule_text(dag), tasks)
+
+
+def _group_ids(group: Any) -> list[str]:
+    return [] if group is None or group.is_root else [*_group_ids(group.parent_group), group.group_id]
 
 
 def _schedule_text(dag: Any) -> str:

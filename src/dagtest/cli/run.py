@@ -57,7 +57,8 @@ def run_and_show(target: str, *, dag_id: str | None = None, live: bool = False, 
     if report:
         from dagtest.report.files import write_runs
 
-        write_runs(report, f"dagtest run {dag_id}", session.runs, Recorder(session.scrubber, project.root))
+        recorder = Recorder(session.scrubber, project.root)
+        write_runs(report, f"dagtest run {dag_id or target}", session.runs, recorder, error)
     failed = error is not None or failure_text(*session.runs) is not None
     (session.library.discard if failed else session.library.keep)()
     gc.freeze()  # Or Python would look through all of Airflow on its way out.

@@ -1,7 +1,10 @@
 """DAG coverage and the report, and secrets in pytest's output."""
 
 import json
+import linecache
 import os
+import textwrap
+import traceback
 from collections.abc import Generator
 from typing import Any
 
@@ -12,6 +15,7 @@ from dagtest.report import coverage, records
 from dagtest.report.records import Recorder
 from dagtest.results import DagShape, TaskShape
 from dagtest.session.session import Session
+from dagtest.tracebacks import is_own_code
 
 EXTRAS = pytest.StashKey[dict[str, Any]]()
 """What chaos and mutation add to `runs.json`."""
@@ -64,28 +68,44 @@ class _Sender:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._outcome, self._message = "passed", ""
+        self._lines: list[str] = []
         self._sent = session.runs
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(self, item: pytest.Item, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
         report = yield
         if report.when == "setup":
-            self._outcome, self._message = "passed", ""
+            self._outcome, self._message, self._lines = "passed", "", []
         if self._outcome not in ("failed", "error"):
             if report.failed:
                 crash = getattr(report.longrepr, "reprcrash", None)
                 self._outcome = "failed" if report.when == "call" else "error"
                 self._message = crash.message if crash else report.longreprtext
+                self._lines = self._own_lines(call.excinfo.tb) if call.excinfo else []
             elif hasattr(report, "wasxfail"):
                 self._outcome = "xfailed" if report.skipped else "xpassed"
             elif report.skipped:
                 self._outcome = "skipped"
         if report.when == "teardown":
-            recorder = Recorder(self._session.scrubber, self._session.project.root)
+            with_replies = bool(item.config.option.dagtest_report)
+            recorder = Recorder(self._session.scrubber, self._session.project.root, with_replies=with_replies)
             # A test that was skipped never started, and the session still holds the runs of the one before.
             runs, self._sent = [] if self._session.runs is self._sent else self._session.runs, self._session.runs
-            report.dagtest_record = json.dumps(recorder.test(item.nodeid, self._outcome, self._message, runs))
+            record = recorder.test(item.nodeid, self._outcome, self._message, runs, self._lines)
+            report.dagtest_record = json.dumps(record)
         return report
+
+    def _own_lines(self, stack: Any) -> list[str]:
+        """The test's statement that failed, and the last few of the project's that it led to."""
+        lines = []
+        for frame in traceback.extract_tb(stack):
+            if is_own_code(frame.filename) and frame.lineno:
+                source = "".join(
+                    linecache.getlines(frame.filename)[frame.lineno - 1 : frame.end_lineno or frame.lineno]
+                )
+                place = f"{self._session.project.relative(frame.filename)}:{frame.lineno}"
+                lines.append(f"{place}: {textwrap.dedent(source).strip()}")
+        return lines[:1] + lines[1:][-3:]
 
 
 class _Receiver:
@@ -124,8 +144,11 @@ class _Receiver:
         from dagtest.report import files  # Jinja is slow to import.
 
         option = self._config.option
-        report = records.document(self._shapes(), [self._tests[name] for name in sorted(self._tests)])
-        report |= self._config.stash.get(EXTRAS, {})
+        shapes, broken = self._session.shapes(), self._import_errors()
+        # A file that does not import stands as one task that never ran, or 100% would hide it.
+        shapes += [DagShape(file, file, "", {"does not import": TaskShape("", [], "", False, [])}) for file in broken]
+        report = records.document(shapes, [self._tests[name] for name in sorted(self._tests)])
+        report |= {"import_errors": broken} | self._config.stash.get(EXTRAS, {})
         dags, least = coverage.measure(report), option.dagtest_cov_fail_under
         if option.dagtest_cov or least is not None:
             self._lines += coverage.lines(dags)
@@ -136,13 +159,13 @@ class _Receiver:
         if least and (reached := coverage.percent(dags.values()) if dags else 0) < least:
             raise DagtestError(f"DAG coverage is {int(reached * 10) / 10:g}%, under the required {least:g}%.")
 
-    def _shapes(self) -> list[DagShape]:
-        """A file that does not import stands as one task that never ran, or 100% would hide it."""
-        project, shapes = self._session.project, self._session.shapes()
-        broken = {project.relative(project.dags / name) for name in self._session.dag_bag().import_errors}
-        broken -= {run["shape"]["file"] for test in self._tests.values() for run in test["runs"]}
-        stand_in = {"does not import": TaskShape("", [], "", False, [])}
-        return [*shapes, *(DagShape(file, file, "", stand_in) for file in broken)]
+    def _import_errors(self) -> dict[str, str]:
+        """Of the files that no test ran a DAG of, since one may import only with a test's variables."""
+        project, errors = self._session.project, self._session.dag_bag().import_errors
+        recorder = Recorder(self._session.scrubber, project.root)
+        ran = {run["shape"]["file"] for test in self._tests.values() for run in test["runs"]}
+        by_file = {project.relative(project.dags / name): error for name, error in sorted(errors.items())}
+        return {file: recorder.text(error) for file, error in by_file.items() if file not in ran}
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self._lines:

@@ -23,9 +23,9 @@ def differences(a: Record, b: Record) -> list[str]:
 
     def tests(old: Record, new: Record) -> Iterator[str]:
         yield from _values("outcome", old["outcome"], new["outcome"])
-        yield from _pairs("run of", _numbered(old["runs"], "dag_id"), _numbered(new["runs"], "dag_id"), runs)
+        yield from _pairs("run of", numbered(old["runs"], "dag_id"), numbered(new["runs"], "dag_id"), runs)
 
-    before, after = _numbered(a["tests"], "name"), _numbered(b["tests"], "name")
+    before, after = numbered(a["tests"], "name"), numbered(b["tests"], "name")
     # A test that runs no DAG says nothing about the pipelines by coming or going.
     both = before.keys() & after.keys()
     before, after = ({name: t for name, t in side.items() if t["runs"] or name in both} for side in (before, after))
@@ -40,13 +40,13 @@ def _pairs(noun: str, a: Record, b: Record, compare: Callable[[Any, Any], Iterab
             yield from (f"~ {noun} {name}", *inner)
 
 
-def _numbered(records: list[Record], key: str) -> dict[str, Record]:
+def numbered(records: list[Record], key: str) -> dict[str, Record]:
     seen: Counter[str] = Counter()
-    numbered = {}
+    by_name = {}
     for record in records:
         seen[name := record[key]] += 1
-        numbered[name if seen[name] == 1 else f"{name} ({seen[name]})"] = record
-    return numbered
+        by_name[name if seen[name] == 1 else f"{name} ({seen[name]})"] = record
+    return by_name
 
 
 def _shapes(a: Record, b: Record) -> Iterator[str]:
@@ -61,6 +61,7 @@ def _runs(a: Record, b: Record) -> Iterator[str]:
     # Airflow 3 renamed datasets, which changes nothing that a DAG does.
     old, new = ({**run, "run_type": run["run_type"].replace("dataset", "asset")} for run in (a, b))
     yield from _fields(_RUN_FIELDS, old, new, (a, b))
+    yield from _fields({"conf"} & a.keys() & b.keys(), a, b, (a, b))
     yield from _requests(a["requests"], b["requests"], (a, b))
     yield from _effects(a, b, (a, b))
     yield from _pairs("task", a["tasks"], b["tasks"], partial(_tasks, runs=(a, b)))
@@ -69,7 +70,7 @@ def _runs(a: Record, b: Record) -> Iterator[str]:
 def _tasks(a: Record, b: Record, runs: Runs) -> Iterator[str]:
     if a["instances"] and b["instances"]:
         yield from _values("state", a["state"], b["state"])
-        instances = _numbered(a["instances"], "name"), _numbered(b["instances"], "name")
+        instances = numbered(a["instances"], "name"), numbered(b["instances"], "name")
         yield from _pairs("instance", instances[0], instances[1], partial(_tasks, runs=runs))
         return
     yield from _fields(_TASK_FIELDS, a, b, runs)
@@ -82,7 +83,8 @@ def _tasks(a: Record, b: Record, runs: Runs) -> Iterator[str]:
 
 
 def _requests(a: list[Record], b: list[Record], runs: Runs) -> Iterator[str]:
-    """Their order is left out, since threads make it vary."""
+    """Their order is left out, since threads make it vary. So are their replies, which are no work of the DAG."""
+    a, b = ([request | {"reply": None} for request in side] for side in (a, b))
     gone, others = [], defaultdict(list)
     for request in sorted(b, key=steady, reverse=True):
         others[outline(request)].append(request)
@@ -107,7 +109,7 @@ def _effects(a: Record, b: Record, runs: Runs) -> Iterator[str]:
 
     def named(side: Record) -> dict[str, Record]:
         effects = [each for each in side["effects"] if each["service"] not in ("http", "email")]
-        return _numbered(
+        return numbered(
             [each | {"name": f"{each['service']} {each['action']} {steady(each['target'])}"} for each in effects],
             "name",
         )

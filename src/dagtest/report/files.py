@@ -3,37 +3,36 @@
 import json
 import re
 import secrets
-from collections import Counter, defaultdict
-from datetime import datetime, timedelta
+from collections import Counter
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
 from dagtest.errors import DagtestError
-from dagtest.report import coverage, graph
+from dagtest.report import coverage, page
+from dagtest.report.diff import numbered
 from dagtest.report.records import Record, Recorder, document, shape_of
 from dagtest.results import Run
 
-LONGEST_TEXT = 50_000
 # GitHub drops a job summary of more than 1 MiB.
 LONGEST_SUMMARY = 900_000
 
 
-def write_runs(directory: Path, title: str, runs: list[Run], recorder: Recorder) -> None:
+def write_runs(directory: Path, title: str, runs: list[Run], recorder: Recorder, error: str | None = None) -> None:
     """Write the report of runs that no test made."""
     every = [each for run in runs for each in (run, *run.triggered)]
-    outcome = "passed" if every and not any(each.failed for each in every) else "failed"
-    write(directory, document([each.shape for each in every], [recorder.test(title, outcome, "", runs)]))
+    outcome = "passed" if every and error is None and not any(each.failed for each in every) else "failed"
+    write(directory, document([each.shape for each in every], [recorder.test(title, outcome, error or "", runs)]))
 
 
 def write(directory: Path, report: Record) -> None:
     view = _view(report)
-    summary = _TEMPLATES.get_template("summary.md.jinja").render(view).encode(errors="backslashreplace")
-    if len(summary) > LONGEST_SUMMARY:
-        summary = summary[:LONGEST_SUMMARY].rpartition(b"\n<details")[0] + b"\nThe rest is in index.html.\n"
-    page = _TEMPLATES.get_template("index.html.jinja").render(view).encode(errors="backslashreplace")
-    files = {"runs.json": json.dumps(report, indent=1).encode() + b"\n", "index.html": page, "summary.md": summary}
+    summary = page.printable(_TEMPLATES.get_template("summary.md.jinja").render(view, report=report))
+    cut = summary.encode(errors="backslashreplace")
+    if len(cut) > LONGEST_SUMMARY:
+        cut = cut[:LONGEST_SUMMARY].rpartition(b"\n<details")[0] + b"\nThe rest is in index.html.\n"
+    html = _TEMPLATES.get_template("index.html.jinja").render(data=page.embedded(view), nonce=secrets.token_hex())
+    files = {"runs.json": json.dumps(report).encode() + b"\n", "index.html": html.encode(), "summary.md": cut}
     try:
         directory.mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
@@ -43,36 +42,48 @@ def write(directory: Path, report: Record) -> None:
 
 
 def _view(report: Record) -> Record:
-    """What the templates show, with the worst first."""
-    covered = coverage.measure(report)
-    failures = [test for test in report["tests"] if test["outcome"] in ("failed", "error")]
-    runs = defaultdict(list)
-    for test in report["tests"]:
-        for run in test["runs"]:
-            # The runs of DAGs that tests built are kept together, under no id.
-            runs[run["dag_id"] if shape_of(run, report)["file"] else None].append((test, run))
-    broken = Counter(run["dag_id"] for test in failures for run in test["runs"])
-    worst_first = sorted(covered, key=lambda dag_id: (not broken[dag_id], coverage.percent([covered[dag_id]])))
-    view = {"report": report, "failures": failures, "broken": broken, "runs": runs, "covered": covered}
-    view["outcomes"] = Counter(test["outcome"] for test in report["tests"])
-    return view | {"table": coverage.rows(covered), "dag_ids": worst_first, "nonce": secrets.token_hex()}
+    """What the page and the summary show, with the worst first."""
+    covered, dags = coverage.measure(report), []
+    tests = [test | {"name": name} for name, test in numbered(report["tests"], "name").items()]
+    broken = {run["dag_id"] for test in tests if test["outcome"] in ("failed", "error") for run in test["runs"]}
+    *rows, total = coverage.rows(covered)[1:]
+    for (dag_id, dag), row in zip(covered.items(), rows, strict=True):
+        ways = {"untaken": [[*way] for way, taken in dag.ways.items() if not taken], "missing": dag.missing}
+        tasks = {name: task | {"state": dag.tasks[name]} for name, task in report["dags"][dag_id]["tasks"].items()}
+        dags.append(report["dags"][dag_id] | ways | {"tasks": tasks, "row": row})
+    dags.sort(key=lambda dag: (dag["dag_id"] not in broken, coverage.percent([covered[dag["dag_id"]]])))
+    view = {"airflow": report["airflow"], "tests": tests, "dags": dags, "total": total}
+    view["outcomes"] = sorted(Counter(test["outcome"] for test in tests).items())
+    return view | {"import_errors": [*map(list, report.get("import_errors", {}).items())], "extras": _extras(report)}
 
 
-def _shown(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-    text = re.sub(r"\x1b\[[\d;]*m", "", text)
-    if len(text) <= LONGEST_TEXT:
-        return text
-    half = LONGEST_TEXT // 2
-    return f"{text[:half]}\n[{len(text) - LONGEST_TEXT:,} more characters are in runs.json]\n{text[-half:]}"
-
-
-def _duration(seconds: float) -> str:
-    return f"{seconds:.3g} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
-
-
-def _seconds_after(moment: str, start: str) -> float:
-    return (datetime.fromisoformat(moment) - datetime.fromisoformat(start)).total_seconds()
+def _extras(report: Record) -> list[Record]:
+    """What chaos and mutation found, in one form. Each mark is on tasks of a DAG, or on an edge."""
+    extras = []
+    if chaos := report.get("chaos"):
+        marks = [
+            {"kind": kind, "title": each["name"], "dag_id": each["dag_id"], "task_ids": each["task_ids"], "edge": False}
+            | {
+                "place": each["file"] + f":{each['line']}" * bool(each["line"]),
+                "cause": each["cause"],
+                "fix": each["fix"],
+            }
+            for kind, some in (("chaos", chaos["findings"]), ("note", chaos["notes"]))
+            for each in some
+        ]
+        tally = f"{len(chaos['findings'])} found, {chaos['examined']} examined"
+        extras.append({"title": "Chaos findings", "tally": tally, "marks": marks, "left_out": chaos["not_examined"]})
+    if (mutants := report.get("mutants")) is not None:
+        marks = [
+            {"kind": "mutant", "title": each["argument"], "dag_id": each["dag_id"], "edge": bool(each["downstream"])}
+            | {"task_ids": [*filter(None, [each["task_id"], each["downstream"]])]}
+            | {"place": "", "cause": each["change"], "fix": each["hint"]}
+            for each in mutants
+            if each["survived"]
+        ]
+        tally = f"{len(marks)} of {len(mutants)} survived"
+        extras.append({"title": "Surviving mutants", "tally": tally, "marks": marks, "left_out": []})
+    return extras
 
 
 def _code(text: str) -> str:
@@ -82,7 +93,13 @@ def _code(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else text and f"`{text}`"
 
 
-_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader("dagtest.report"), trim_blocks=True, lstrip_blocks=True)
-_TEMPLATES.autoescape, _TEMPLATES.undefined = jinja2.select_autoescape(["html.jinja"]), jinja2.StrictUndefined
-_TEMPLATES.globals.update(draw=graph.draw, shape_of=shape_of, percent=coverage.percent)
-_TEMPLATES.filters.update(shown=_shown, duration=_duration, seconds_after=_seconds_after, code=_code, label=graph.label)
+def _label(text: str) -> str:
+    """Mermaid reads a label as Markdown, in which `__init__` is bold and `1.` starts a list."""
+    return re.sub(r"[^\w .-]|(?<![^\W_])[_.-]|[_.-](?![^\W_])|(?<=www)\.", lambda sign: f"#{ord(sign[0])};", text)
+
+
+_FOLDER = Path(__file__).with_name("templates")
+_TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(_FOLDER), trim_blocks=True, lstrip_blocks=True)
+_TEMPLATES.undefined = jinja2.StrictUndefined
+_TEMPLATES.globals.update(shape_of=shape_of, source=lambda name: (_FOLDER / name).read_text(encoding="utf-8"))
+_TEMPLATES.filters.update(code=_code, label=_label)

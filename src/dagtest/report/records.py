@@ -12,11 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from dagtest.errors import DagtestError
-from dagtest.results import DagShape, Run, TaskRun
+from dagtest.report.reasons import why_not_run
+from dagtest.results import Attempt, DagShape, Request, Run, TaskRun
 from dagtest.scrubbing.scrubber import Scrubber
+from dagtest.tracebacks import own_traceback
 
 FORMAT_VERSION = 1
 MAX_DEPTH = 40
+LONGEST_REPLY = 10_000
 _OF_A_RUN = ("dag_id", "run_type", "state", "failed", "logical_date", "data_interval", "callbacks")
 _OF_A_TASK = ("name", "state", "tries", "ran", "stubbed", "ways_taken", "callbacks")
 
@@ -26,48 +29,74 @@ Record = dict[str, Any]
 class Recorder:
     """Makes records that hold no secret, and no folder that is particular to this checkout or this process."""
 
-    def __init__(self, scrubber: Scrubber, root: Path | None = None) -> None:
-        self._scrubber = scrubber
+    def __init__(self, scrubber: Scrubber, root: Path | None = None, *, with_replies: bool = True) -> None:
+        self._scrubber, self._with_replies = scrubber, with_replies
         self._folders = {tempfile.gettempdir(): "/tmp"} | ({str(root): "<project>"} if root else {})
         longest_first = "|".join(map(re.escape, sorted(self._folders, key=len, reverse=True)))
         self._folder = re.compile(rf"(?<![\w.-])(?:{longest_first})(?![\w.-])")
 
-    def test(self, name: str, outcome: str, message: str, runs: Iterable[Run]) -> Record:
-        flat = [(each, None if each is run else run.dag_id) for run in runs for each in (run, *run.triggered)]
-        self._scrubber.names |= names_in(run for run, _ in flat)
-        records = [self._run(run, cause) for run, cause in flat]
-        return {"name": self._text(name), "outcome": outcome, "message": self._text(message), "runs": records}
+    def test(self, name: str, outcome: str, message: str, runs: Sequence[Run], lines: Sequence[str] = ()) -> Record:
+        """`lines` are those of the project's own code that led to the failure, each as "file:number: source"."""
+        self._scrubber.names |= names_in(runs)
+        records: list[Record] = []
+        for root in runs:
+            # Each run lists all that it led to, so the nearest one above a run is the one with the shortest list.
+            family = list(enumerate([root, *root.triggered], len(records)))
+            eldest_first = sorted(family, key=lambda pair: -len(pair[1].triggered))
+            causes = {id(child): (at, run.dag_id) for at, run in eldest_first for child in run.triggered}
+            records += [self._run(run, *causes.get(id(run), (None, None))) for _, run in family]
+        texts = {"message": self.text(message), "lines": [*map(self.text, lines)]}
+        return {"name": self.text(name), "outcome": outcome, **texts, "runs": records}
 
-    def _run(self, run: Run, cause: str | None) -> Record:
-        in_order = dict.fromkeys([*run.order, *run.tasks])
+    def _run(self, run: Run, parent: int | None, cause: str | None) -> Record:
+        in_order, reasons = dict.fromkeys([*run.order, *run.tasks]), why_not_run(run)
         return {
             **{name: self._plain(getattr(run, name)) for name in _OF_A_RUN},
             "triggered_by": cause,
-            "reason": self._text(run.reason),
+            "parent": parent,
+            "conf": self._scrubber.data(self._plain(run.conf or {})),
+            "reason": self.text(run.reason),
             "started": run.started.isoformat(),
             "elapsed": run.elapsed.total_seconds(),
-            "requests": self._plain([request for request in run.requests if request.task_id is None]),
+            "requests": [self._request(request) for request in run.requests if request.task_id is None],
             "effects": self._plain([effect for effect in run.effects if effect.task_id is None]),
             "shape": dataclasses.asdict(run.shape),
-            "tasks": {name: self._task(run.tasks[name]) for name in in_order if name in run.tasks},
+            "tasks": {name: self._task(run.tasks[name], reasons) for name in in_order if name in run.tasks},
         }
 
-    def _task(self, task: TaskRun) -> Record:
+    def _task(self, task: TaskRun, reasons: Mapping[str, str]) -> Record:
         xcoms = {key: value for key, value in task.xcoms.items() if key != "return_value"}
         raw = {"output": task.output, "xcoms": xcoms, "rendered": task.rendered, "emails": task.emails}
         return {
             **{name: getattr(task, name) for name in _OF_A_TASK},
+            "map_name": task.map_name and self.text(task.map_name),
+            "reason": self.text(reasons.get(task.name, "")),
+            "attempts": [] if task.instances else [self._attempt(each, task) for each in task.attempts],
             "spans": self._plain(task.spans),
             **{name: self._scrubber.data(self._plain(value)) for name, value in raw.items()},
-            "requests": self._plain(task.requests),
+            "requests": [*map(self._request, task.requests)],
             "effects": self._plain(task.effects),
-            "error": None if task.error is None else self._text(f"{type(task.error).__name__}: {task.error}"),
-            "traceback": self._text(task.traceback),
-            "log": self._text(task.log),
-            "instances": [self._task(instance) for instance in task.instances],
+            "error": self._error(task.error),
+            "traceback": self.text(task.traceback),
+            "log": self.text(task.log),
+            "instances": [self._task(instance, reasons) for instance in task.instances],
         }
 
-    def _text(self, text: str) -> str:
+    def _attempt(self, attempt: Attempt, task: TaskRun) -> Record:
+        error = attempt.error
+        traceback = "" if error is None else task.traceback if error is task.error else own_traceback(error)
+        plain = {name: self._plain(getattr(attempt, name)) for name in ("state", "started_at", "ended_at")}
+        return plain | {"error": self._error(error), "traceback": self.text(traceback), "log": self.text(attempt.log)}
+
+    def _request(self, request: Request) -> Record:
+        reply = request.read_reply() if self._with_replies else ""
+        rest = f"\n[and {len(reply) - LONGEST_REPLY:,} more characters]" * (len(reply) > LONGEST_REPLY)
+        return self._plain(request) | {"reply": self._plain(reply[:LONGEST_REPLY] + rest)}
+
+    def _error(self, error: BaseException | None) -> str | None:
+        return None if error is None else self.text(f"{type(error).__name__}: {error}")
+
+    def text(self, text: str) -> str:
         return self._scrubber.text(self._plain(text))
 
     def _plain(self, value: Any, holders: tuple[int, ...] = ()) -> Any:

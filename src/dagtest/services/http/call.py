@@ -11,9 +11,7 @@ from dagtest.fixtures.exchange import Reply, Sent, as_text
 from dagtest.results import Request
 from dagtest.sandbox.guard import Guard, note_effect, sending_http
 from dagtest.services.http.playback import Playback
-from dagtest.services.http.tidy import clean_request
-
-_MOST_OVERHEARD = 256 * 1024  # Tokens come in short replies, and scrubbing a download would be slow.
+from dagtest.services.http.tidy import MOST_SCRUBBED, clean_request, readable_body
 
 _ACTIONS = {"GET": "read", "HEAD": "read", "OPTIONS": "read", "DELETE": "delete"}
 
@@ -39,8 +37,10 @@ class Call:
         self._caller.requests.append(self._listed)
         note_effect("http", _ACTIONS.get(clean.method, "send"), clean.url, method=clean.method)
 
-    def note_status(self, status: int) -> None:
+    def note_reply(self, status: int | None, headers: Any = (), body: bytes | bytearray = b"") -> None:
+        """`body` may still grow, as the client reads it."""
         self._listed.status = status
+        self._listed.read_reply = functools.partial(readable_body, body, tuple(headers), self._guard.scrubber)
 
     def play(self, request: Sent) -> Reply | None:
         """The recorded reply, or None if the real request may go out."""
@@ -52,7 +52,7 @@ class Call:
             return stood_in  # The service has noted its own effect.
         self.note_request(request)
         if reply:
-            self._listed.status = None if reply.error else reply.status
+            self.note_reply(None if reply.error else reply.status, reply.headers, reply.body)
             return reply
         if not may_go_out:
             who, what = self._caller.name, f"{self._clean.method} {self._clean.url}"
@@ -64,10 +64,13 @@ class Call:
 
     def overhear(self, response: Any) -> Any:
         """Learn the tokens in a real reply that is not recorded. It may be endless, so only the client reads it."""
-        scrubber, room = self._guard.scrubber, _MOST_OVERHEARD
+        scrubber, room, heard = self._guard.scrubber, MOST_SCRUBBED, bytearray()
+        self.note_reply(response.status, response.headers.items(), heard)
 
-        def hear(data: Any) -> Any:
+        def hear(data: Any, is_whole: bool = False) -> Any:
             nonlocal room
+            if isinstance(data, bytes) and data and (is_whole or len(heard) <= MOST_SCRUBBED):
+                heard[0 if is_whole else len(heard) :] = data[: MOST_SCRUBBED + 1]
             if isinstance(data, bytes) and (room := room - len(data)) >= 0:
                 scrubber.body(data, [], learn=True)
             return data
@@ -78,9 +81,9 @@ class Call:
         def streamed(pieces: Iterator[bytes]) -> Iterator[bytes]:
             start = b""
             for piece in pieces:
-                start += piece if len(start) <= _MOST_OVERHEARD else b""
+                start += piece if len(start) <= MOST_SCRUBBED else b""
                 yield piece
-            hear(start)
+            hear(start, is_whole=True)
 
         def tapped(read: Any) -> Any:
             def call(*args: Any, **options: Any) -> Any:
@@ -92,13 +95,13 @@ class Call:
         def chunk(read: Any, size: int) -> bytes:
             """urllib3 1 reads chunks past `read`, each with a line end of its own, and closes after the last."""
             piece: bytes = read(size)
-            chunks.extend(piece if piece != b"\r\n" and len(chunks) <= _MOST_OVERHEARD else b"")
+            chunks.extend(piece if piece != b"\r\n" and len(chunks) <= MOST_SCRUBBED else b"")
             return piece
 
         if not self.is_recorded and getattr(response, "chunked", False) and hasattr(response, "_safe_read"):
             chunks, close = bytearray(), response.close
             response._safe_read = functools.partial(chunk, response._safe_read)
-            response.close = lambda: (hear(bytes(chunks)), close())
+            response.close = lambda: (hear(bytes(chunks), is_whole=True), close())
         if not self.is_recorded:
             scrubber.headers([*response.headers.items()], learn=True)
             hear(getattr(response, "_body", None))  # urllib3 may have read it already.
@@ -108,7 +111,7 @@ class Call:
         return response
 
     def record(self, request: Sent, reply: Reply) -> None:
-        self._listed.status = None if reply.error else reply.status
+        self.note_reply(None if reply.error else reply.status, reply.headers, reply.body)
         self._playback.record(request, reply)
 
 
@@ -120,9 +123,6 @@ class OwnCall(Call):
 
     def play(self, request: Sent) -> Reply | None:
         return self._stand_in(request)
-
-    def note_status(self, status: int) -> None:
-        pass
 
     def overhear(self, response: Any) -> Any:
         return response

@@ -128,4 +128,5 @@ def _stubbed_request(http: HttpService, send: Any, mock: Any, adapter: Any, requ
                 body = request.body.encode() if isinstance(request.body, str) else request.body
                 call.note_request(Sent(request.method, request.url, [], body if isinstance(body, bytes) else b""))
                 if not isinstance(made.response, BaseException):
-                    call.note_status(made.response.status_code)
+                    stubbed = getattr(getattr(made.response.raw, "_fp", None), "getvalue", bytes)()
+                    call.note_reply(made.response.status_code, made.response.headers.items(), stubbed)

@@ -67,7 +67,6 @@ class PoolExchange:
                 raise
 
     def _passed_on(self, real: Any) -> Any:
-        self._call.note_status(real.status)
         return self._call.overhear(real)
 
     def _recorded(self, real: Any, body: bytes | None) -> Reply:

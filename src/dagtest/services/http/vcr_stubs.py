@@ -114,7 +114,6 @@ class Connection(VCRConnection):
         if isinstance(response, VCRHTTPResponse):
             return self._genuine(response.recorded_response, options)
         if call:
-            call.note_status(response.status)
             call.overhear(response)
         return response
 
