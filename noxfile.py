@@ -36,6 +36,7 @@ SERVICES_LIMITS = {
     NEWEST: ["sqlalchemy<2.1"],  # For snowflake-sqlalchemy.
 }
 TOOLS = "constraints/tools.txt"
+BROWSER_DRIVER = "playwright==1.66.1"  # It drives the system's Chromium, for tests that run on the newest Airflow only.
 REPORTS = Path("build/reports")
 COVERAGE = Path("build/coverage").absolute()
 
@@ -56,7 +57,7 @@ def measured(data, *options):
 
 
 def run_tests(session, airflow, name):
-    install(session, airflow)
+    install(session, airflow, *[BROWSER_DRIVER] * (name == NEWEST))
     if session.posargs:
         session.run("pytest", "-o", "testpaths=tests/unit tests/structure tests/runs tests/harness", *session.posargs)
         return

@@ -1,4 +1,4 @@
-"""Why a run has failed, as text."""
+"""Why a run has failed, or a task has not run, as text."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -70,6 +70,27 @@ def state_table(tasks: list[TaskRun]) -> list[str]:
     width = max(len(task.name) for task in tasks)
     notes = [f" ({task.tries} tries)" * (task.tries > 1) + " (stub)" * task.stubbed for task in tasks]
     return [f"  {task.name:{width}}  {task.state or 'not run'}{note}" for task, note in zip(tasks, notes, strict=True)]
+
+
+def why_not_run(task: TaskRun, run: Run) -> str:
+    """For a task that is skipped or upstream_failed, from what it and the others did."""
+    shapes, own = run.shape.tasks, run.shape.tasks[task.task_id]
+    upstream = [each for each in run.tasks.values() if each.state and task.task_id in shapes[each.task_id].downstream]
+    if task.state == "skipped":
+        for each in (one for t in run.tasks.values() for one in t.instances[task.map_index :][:1] or [t]):
+            if not isinstance(decision := each.xcoms.get("skipmixin_key"), dict):
+                continue
+            is_next = task.task_id in shapes[each.task_id].downstream
+            if is_next and task.task_id not in decision.get("followed", [task.task_id]):
+                return f"The branch {each.name} chose {', '.join(sorted(decision['followed'])) or 'no task'}."
+            if task.task_id in decision.get("skipped", ()):
+                return f"{each.name} short-circuited, and skipped it."
+        if task.attempts and (task.skip_message or not run.reason):
+            return f"It skipped itself. {task.skip_message}".rstrip()
+        if not any(each.state == "skipped" for each in upstream) and (run.reason or own.mapped):
+            return run.reason or "It was mapped over nothing."
+    above = [f"{each.name} is {each.state}" for each in sorted(upstream, key=lambda each: each.state == "success")]
+    return f"Its trigger rule is {own.trigger_rule}. Upstream, {', '.join(above[:5])}." if above else ""
 
 
 def _how_bad(task: TaskRun) -> int:

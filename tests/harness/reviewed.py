@@ -98,7 +98,10 @@ REPLY = json.dumps({"orders": [7, 8], "access_token": "Zq7-issued-8h2k", "echo":
 RECORDING = {
     "version": 1,
     "exchanges": [
-        {"request": {"method": "POST", "url": "https://shop.example.com/orders"}, "response": {"status": 200, "text": REPLY}}
+        {
+            "request": {"method": "POST", "url": "https://shop.example.com/orders"},
+            "response": {"status": 200, "text": REPLY},
+        }
     ],
 }
 FINDING = {"name": "not-idempotent", "dag_id": "orders", "task_ids": ["load"], "file": "dags/orders.py", "line": 24}
@@ -122,7 +125,7 @@ FILES = {
     "pytest.ini": "[pytest]\n",
     "dags/orders.py": HEADER + ORDERS,
     "dags/others.py": HEADER + OTHERS,
-    "dags/broken.py": f"{HEADER}raise OSError({HOSTILE + ' for '!r} + __import__('os').environ['AIRFLOW_VAR_API_TOKEN'])",
+    "dags/broken.py": f"{HEADER}raise OSError({HOSTILE + ' for ' + SECRET!r})",
     "fixtures/variables.yaml": f"api_token: {SECRET}",
     "fixtures/http/orders/default.yaml": json.dumps(RECORDING),
     "test_it.py": TESTS,

@@ -1,12 +1,8 @@
 """Coverage, the report's three files and `dagtest diff`, on made-up runs."""
 
-import html
-import itertools
 import json
 import random
 import re
-import shutil
-import subprocess
 import tempfile
 import uuid
 from datetime import UTC, datetime, timedelta
@@ -14,16 +10,16 @@ from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import pytest
+import reviewed
 
 from dagtest import DagtestError
-from dagtest.report import coverage, diff, files, graph, records
+from dagtest.report import coverage, diff, files, records
 from dagtest.results import DagShape, Effect, Email, Interval, Request, Run, Span, TaskRun, TaskShape
 from dagtest.scrubbing.scrubber import Scrubber
 
 pytestmark = pytest.mark.any_airflow
 
 START = datetime(2025, 1, 2, tzinfo=UTC)
-HOSTILE = "</pre></script><img src=x onerror=\"document.title='hacked'\"><script>document.title='hacked'</script>"
 
 
 def write_runs(folder, shapes, runs, scrubber):
@@ -104,28 +100,6 @@ def test_nearly_all_is_not_shown_as_all():
     assert coverage.rows(coverage.measure(report(run(*map(task, list(big.tasks)[1:]), of=big))))[-1][3] == "99%"
 
 
-def random_shape(rng, size, reach):
-    edges = {f"t{i}{'x' * rng.randrange(50)}": [] for i in range(size)}
-    names = list(edges)
-    for i, name in enumerate(names):
-        for parent in rng.sample(names[max(0, i - reach) : i], min(i, reach, rng.randrange(3))):
-            edges[parent].append(name)
-    return shape(edges)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_any_graph_is_drawn_left_to_right_inside_its_frame_with_no_overlap(seed):
-    rng = random.Random(seed)
-    drawing = graph.draw(report(shapes=[random_shape(rng, rng.randrange(1, 60), rng.choice([2, 60]))])["dags"]["etl"])
-
-    for x, y, width in drawing.boxes.values():
-        assert 0 <= x <= drawing.width - width
-        assert 0 <= y <= drawing.height - graph.HEIGHT
-    for (x, y, width), (x2, y2, _) in itertools.combinations(sorted(drawing.boxes.values()), 2):
-        assert x + width <= x2 or abs(y - y2) >= graph.HEIGHT
-    assert all(drawing.boxes[source][0] < drawing.boxes[target][0] for source, target in drawing.paths)
-
-
 def test_any_result_becomes_strict_json(tmp_path):
     loop = []
     loop += [loop, loop]
@@ -187,52 +161,35 @@ def test_the_summary_stays_under_githubs_limit(tmp_path, monkeypatch):
     assert summary.endswith("</details>\n\nThe rest is in index.html.\n")
 
 
-def in_browser(page, script):
-    """What `script` returns when it runs in the page in headless Chromium."""
-    browser = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("Chromium is not installed")
-    text = page.read_text()
-    nonce = re.search(r'<script nonce="(\w+)"', text)[1]
-    probe = f'<script nonce="{nonce}">document.documentElement.textContent = JSON.stringify((() => {{{script}}})())'
-    page.write_text(f"{text}{probe}</script>")
-    flags = ["--headless", "--no-sandbox", "--host-resolver-rules=MAP * ~NOTFOUND", "--no-proxy-server", "--dump-dom"]
-    command = [browser, *flags, f"--user-data-dir={page.parent / 'profile'}", page.as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120).stdout
-    return json.loads(html.unescape(re.search("<html[^>]*>(.*)</html>", dom, re.DOTALL)[1]))
+def test_mermaid_labels_hold_no_markdown_and_the_summary_no_control_character(tmp_path):
+    ids = ["__init__", "1.", "-", "www.example.com", "load_all.step-1", "end", "größe"]
+    failed = run(*map(task, ids), task("nul", state="failed", error=ValueError("a\0b")))
+
+    write_runs(tmp_path, [], {"test_bad": [failed]}, Scrubber())
+
+    summary = (tmp_path / "summary.md").read_text()
+    assert re.findall(r'\["(.*)"\]', summary)[:7] == [
+        *["#95;#95;init#95;#95;", "1#46;", "#45;", "www#46;example.com"],
+        *ids[4:],
+    ]
+    assert "`ValueError: a\\x00b`" in summary
+    assert not re.search(r"\0|None", summary)
 
 
-def test_a_large_page_works_in_a_browser_and_shows_payloads_as_text(tmp_path):
-    rng = random.Random(1)
-    shapes = [DagShape(f"dag{i}", "dags/many.py", "@daily", random_shape(rng, 10, 4).tasks) for i in range(200)]
-    shapes.append(DagShape("huge", "dags/huge.py", "@daily", random_shape(rng, 500, 500).tasks))
-    runs = {f"test_{each.dag_id}": [run(*map(task, each.tasks), of=each)] for each in shapes}
-    request = Request("POST", f"http://example.com/?{HOSTILE}", "a &amp; b", 500, "load")
-    hostile = task(log=HOSTILE, output=HOSTILE, rendered={HOSTILE: 1}, requests=[request])
-    runs[f"test_z[{HOSTILE}]"] = [run(hostile, task("boom", state="failed", error=ValueError(HOSTILE)))]
-    write_runs(tmp_path, shapes, runs, Scrubber())
+def test_the_summary_lists_chaos_findings_and_surviving_mutants_and_marks_them(tmp_path):
+    orders = shape({"load": [], "refunds": ["tell"], "tell": []}, dag_id="orders")
 
-    seen = in_browser(
-        tmp_path / "index.html",
-        """
-        const all = selector => [...document.querySelectorAll(selector)], first = all(".card")[0];
-        const opened = () => all(".task[open]").map(row => row.dataset.task), before = opened();
-        first.querySelector("g[data-task=load] rect").dispatchEvent(new MouseEvent("click", {bubbles: true}));
-        const search = all("input")[0];
-        search.value = "HUGE";
-        search.dispatchEvent(new Event("input"));
-        return {
-          title: document.title, outside: all("[src], link, a:not([href^='#'])").length, before, after: opened(),
-          first: first.querySelector("code").textContent, texts: all(".task[open] pre").map(pre => pre.textContent),
-          shown: all(".card:not([hidden])").map(card => card.querySelectorAll(":scope > .graph g").length),
-          colours: new Set(all(".run rect").slice(0, 2).map(rect => getComputedStyle(rect).stroke)).size,
-        };
-        """,
-    )
+    files.write(tmp_path, report(shapes=[orders]) | reviewed.EXTRAS)
 
-    assert (seen["title"], seen["outside"], seen["first"]) == ("dagtest report", 0, f"test_z[{HOSTILE}]")
-    assert (seen["before"], seen["after"], seen["shown"], seen["colours"]) == (["boom"], ["load", "boom"], [500], 2)
-    assert seen["texts"].count(HOSTILE) == 2
-    assert f"POST http://example.com/?{HOSTILE} → 500\n  a &amp; b\n" in seen["texts"]
-    assert f"ValueError: {HOSTILE}" in seen["texts"]
+    summary = (tmp_path / "summary.md").read_text()
+    assert "**Chaos:** `not-idempotent` in `orders` `load` `dags/orders.py:24`\n\n    A second run" in summary
+    assert f"\n    {reviewed.HOSTILE}\n    Delete them first.\n" in summary
+    assert "3 of 4 survived" in summary
+    assert "**Mutant:** `downstream` in `orders` `refunds -> tell`" in summary
+    assert 't0["load<br>chaos: not-idempotent"]' in summary
+    assert "t1 -. mutant .-> t2" in summary
+    assert not re.search("noticed|None", summary)
+    assert diff.differences(report(shapes=[orders]), records.load(tmp_path)) == []
 
 
 def test_the_diff_shows_structure_then_behaviour():
@@ -310,13 +267,20 @@ def test_the_diff_shows_changed_effects():
     ]
 
 
-def test_a_file_of_the_first_release_opens_and_its_lack_of_effects_is_no_difference():
+def test_a_file_of_the_first_release_opens_and_what_it_lacks_is_no_difference():
     old, new = (records.load(Path(__file__).with_name("runs-0.1.0.json")) for _ in range(2))
-    [played] = new["tests"][0]["runs"]
+    [played], [played_before] = new["tests"][0]["runs"], old["tests"][0]["runs"]
+    request = {"method": "GET", "url": "u", "body": None, "status": 200, "task_id": None}
+    played_before["requests"], played["requests"] = [request], [request | {"reply": "{}"}]
+    played["conf"] = {"day": 1}
     for holder in (played, *played["tasks"].values()):
         holder["effects"] = [{"service": "s3", "action": "write", "target": "lake/a", "detail": {}}]
 
     assert diff.differences(old, new) == diff.differences(new, old) == []
+
+
+def test_the_diff_shows_a_changed_conf():
+    assert changes(run(task(), conf={"day": 1}), run(task(), conf={"day": 2}))[-1] == "~ conf.day: 1 -> 2"
 
 
 def noisy(rng):

@@ -1,12 +1,25 @@
 """The coverage and report flags, on real runs."""
 
+import gzip
 import json
 import re
 import socket
 import subprocess
 import sys
+import threading
+import urllib.request
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import requests
+import responses
+import reviewed
+from building import boom, dag_of, new_dag, task
+from building import done as step
+
+from dagtest.report.records import Recorder
+
+TOKEN = b'{"access_token": "Zq7-issued-8h2k"}'
 
 DAG = """
 import tempfile, time, uuid
@@ -108,3 +121,104 @@ def test_a_remote_worker_reports_its_runs_and_outcomes(suite):
         ("failed", 1),
     ]
     assert tests[-1]["runs"][0]["tasks"]["pick"]["error"] == "OSError: disk full"
+
+
+def recorded(repo, dag, **options):
+    run = repo.run(dag, check=False, **options)
+    return Recorder(repo.session.scrubber, repo.root).test("it", "passed", "", [run])["runs"]
+
+
+@pytest.mark.filterwarnings("ignore:.*is deprecated")
+def test_a_record_has_the_conf_groups_tries_and_names_of_instances(repo):
+    repo.write("dags/orders.py", reviewed.FILES["dags/orders.py"])
+    repo.write("fixtures/http/orders/default.yaml", json.dumps(reviewed.RECORDING))
+
+    [run] = recorded(repo, "orders", conf={"day": 1}, variables={"api_token": reviewed.SECRET})
+
+    tasks = run["tasks"]
+    assert run["conf"] == {"day": 1}
+    assert run["shape"]["tasks"]["extract.clean.dedupe"]["groups"] == ["extract", "extract.clean"]
+    assert [each["map_name"] for each in tasks["load"]["instances"]] == ["europe", "asia", "REDACTED", reviewed.HOSTILE]
+    assert [(each["state"], each["error"], each["log"][:14]) for each in tasks["extract.fetch"]["attempts"]] == [
+        ("failed", "ConnectionError: refusal 1 of REDACTED", "asking, time 1"),
+        ("failed", "ConnectionError: refusal 2 of REDACTED", "asking, time 2"),
+        ("success", None, "asking, time 3"),
+    ]
+    assert tasks["audit"]["reason"].startswith("It skipped itself.")
+    assert "Zq7" not in json.dumps(run)
+
+
+def test_each_triggered_run_names_its_own_parent_and_conf(repo):
+    repo.write("dags/others.py", reviewed.FILES["dags/others.py"].replace("=next_one", "=next_one, conf={'by': name}"))
+
+    assert [(run["dag_id"], run["triggered_by"], run["parent"], run["conf"]) for run in recorded(repo, "first")] == [
+        ("first", None, None, {}),
+        ("second", "first", 0, {"by": "first"}),
+        ("third", "second", 1, {"by": "second"}),
+    ]
+
+
+def test_a_record_says_why_a_task_did_not_run(repo):
+    with new_dag() as dag:
+        task.branch(task_id="pick")(lambda: "left")() >> [step("left")(), right := step("right")()]
+        right >> step("after")()
+        task.short_circuit(task_id="gate")(lambda: False)() >> step("near")() >> step("far")()
+        boom()() >> step("blocked")()
+        task(task_id="each")(lambda n: n).expand(n=task(task_id="none")(lambda: [])())
+
+    [run] = recorded(repo, dag)
+
+    assert {name: each["reason"] for name, each in run["tasks"].items() if each["reason"]} == {
+        "right": "The branch pick chose left.",
+        "after": "Its trigger rule is all_success. Upstream, right is skipped.",
+        "near": "gate short-circuited, and skipped it.",
+        "far": "gate short-circuited, and skipped it.",
+        "blocked": "Its trigger rule is all_success. Upstream, boom is failed.",
+        "each": "It was mapped over nothing.",
+    }
+
+
+class Replies(BaseHTTPRequestHandler):
+    def do_GET(self):
+        body = {"/big": b"x" * 300_000, "/long": b"y " * 6000, "/binary": b"\xff\0"}.get(self.path, TOKEN)
+        self.send_response(200)
+        if self.path == "/packed":
+            self.send_header("Content-Encoding", "gzip")
+        self.end_headers()
+        self.wfile.write(gzip.compress(body) if self.path == "/packed" else body)
+
+
+@pytest.mark.any_airflow
+def test_a_record_has_the_replies_of_allowed_hosts_and_of_stubs(repo):
+    def ask():
+        urllib.request.urlopen(f"{url}/plain").read()
+        for path in "plain", "packed", "big", "binary", "long":
+            requests.get(f"{url}/{path}")
+        with responses.RequestsMock() as stubs:
+            stubs.get("https://example.com/", body=TOKEN)
+            assert requests.get("https://example.com/").content == TOKEN
+
+    with HTTPServer(("127.0.0.1", 0), Replies) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url, repo.settings["dagtest_allow_hosts"] = f"http://127.0.0.1:{server.server_port}", ["127.0.0.1"]
+        [run] = recorded(repo, dag_of(ask))
+        server.shutdown()
+
+    clean, left_out = '{"access_token": "REDACTED"}', "[Not shown: it is binary, or over 256 KiB.]"
+    assert [request["reply"] for request in run["tasks"]["it"]["requests"]] == [
+        *[clean] * 3,
+        *[left_out] * 2,
+        "y " * 5000 + "\n[and 2,000 more characters]",
+        clean,
+    ]
+
+
+@pytest.mark.any_airflow
+def test_the_report_of_a_command_says_why_nothing_ran(repo):
+    repo.dag("broken", "1 / 0")
+
+    repo.python("-m", "dagtest", "run", "dags/broken.py", "--report", "out")
+
+    [test] = json.loads((repo.root / "out/runs.json").read_text())["tests"]
+    assert (test["name"], test["outcome"]) == ("dagtest run dags/broken.py", "failed")
+    assert "ZeroDivisionError" in test["message"]

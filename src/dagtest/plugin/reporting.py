@@ -3,9 +3,9 @@
 import json
 import linecache
 import os
-import textwrap
 import traceback
 from collections.abc import Generator
+from textwrap import dedent
 from typing import Any
 
 import pytest
@@ -81,7 +81,8 @@ class _Sender:
                 crash = getattr(report.longrepr, "reprcrash", None)
                 self._outcome = "failed" if report.when == "call" else "error"
                 self._message = crash.message if crash else report.longreprtext
-                self._lines = self._own_lines(call.excinfo.tb) if call.excinfo else []
+                own = [f for f in traceback.extract_tb(call.excinfo and call.excinfo.tb) if is_own_code(f.filename)]
+                self._lines = [self._statement(frame) for frame in own[:1] + own[1:][-3:] if frame.lineno]
             elif hasattr(report, "wasxfail"):
                 self._outcome = "xfailed" if report.skipped else "xpassed"
             elif report.skipped:
@@ -95,17 +96,9 @@ class _Sender:
             report.dagtest_record = json.dumps(record)
         return report
 
-    def _own_lines(self, stack: Any) -> list[str]:
-        """The test's statement that failed, and the last few of the project's that it led to."""
-        lines = []
-        for frame in traceback.extract_tb(stack):
-            if is_own_code(frame.filename) and frame.lineno:
-                source = "".join(
-                    linecache.getlines(frame.filename)[frame.lineno - 1 : frame.end_lineno or frame.lineno]
-                )
-                place = f"{self._session.project.relative(frame.filename)}:{frame.lineno}"
-                lines.append(f"{place}: {textwrap.dedent(source).strip()}")
-        return lines[:1] + lines[1:][-3:]
+    def _statement(self, frame: Any) -> str:
+        source = linecache.getlines(frame.filename)[frame.lineno - 1 : frame.end_lineno or frame.lineno]
+        return f"{self._session.project.relative(frame.filename)}:{frame.lineno}: {dedent(''.join(source)).strip()}"
 
 
 class _Receiver:

@@ -43,7 +43,8 @@ def write(directory: Path, report: Record) -> None:
 
 def _view(report: Record) -> Record:
     """What the page and the summary show, with the worst first."""
-    covered, dags = coverage.measure(report), []
+    covered = coverage.measure(report)
+    dags: list[Record] = []
     tests = [test | {"name": name} for name, test in numbered(report["tests"], "name").items()]
     broken = {run["dag_id"] for test in tests if test["outcome"] in ("failed", "error") for run in test["runs"]}
     *rows, total = coverage.rows(covered)[1:]
@@ -61,23 +62,15 @@ def _extras(report: Record) -> list[Record]:
     """What chaos and mutation found, in one form. Each mark is on tasks of a DAG, or on an edge."""
     extras = []
     if chaos := report.get("chaos"):
-        marks = [
-            {"kind": kind, "title": each["name"], "dag_id": each["dag_id"], "task_ids": each["task_ids"], "edge": False}
-            | {
-                "place": each["file"] + f":{each['line']}" * bool(each["line"]),
-                "cause": each["cause"],
-                "fix": each["fix"],
-            }
-            for kind, some in (("chaos", chaos["findings"]), ("note", chaos["notes"]))
-            for each in some
-        ]
+        kinds = {"chaos": chaos["findings"], "note": chaos["notes"]}
+        marks = [each | {"kind": kind, "edge": False} for kind, some in kinds.items() for each in some]
         tally = f"{len(chaos['findings'])} found, {chaos['examined']} examined"
         extras.append({"title": "Chaos findings", "tally": tally, "marks": marks, "left_out": chaos["not_examined"]})
     if (mutants := report.get("mutants")) is not None:
         marks = [
-            {"kind": "mutant", "title": each["argument"], "dag_id": each["dag_id"], "edge": bool(each["downstream"])}
+            {"kind": "mutant", "name": each["argument"], "dag_id": each["dag_id"], "edge": bool(each["downstream"])}
             | {"task_ids": [*filter(None, [each["task_id"], each["downstream"]])]}
-            | {"place": "", "cause": each["change"], "fix": each["hint"]}
+            | {"cause": each["change"], "fix": each["hint"], "file": "", "line": None}
             for each in mutants
             if each["survived"]
         ]

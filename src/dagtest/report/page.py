@@ -8,10 +8,7 @@ from typing import Any
 
 from dagtest.report.records import Record
 
-LONGEST_TEXT = 50_000
-LONGEST_UNPACKED = 4_000_000
-_USERS_VALUES = ("output", "conf")
-_USERS_FIELDS = ("xcoms", "rendered", "detail")
+LONGEST_TEXT, LONGEST_UNPACKED = 50_000, 4_000_000
 
 
 def embedded(data: Record) -> str:
@@ -23,18 +20,18 @@ def embedded(data: Record) -> str:
 
 
 def printable(text: str) -> str:
-    """Without colour codes, and with a sign in place of each other control character."""
+    """Without colour codes, and with each other control character spelt out."""
     text = re.sub(r"\x1b\[[\d;]*m", "", text)
-    return re.sub(r"[\0-\x08\x0b\x0c\x0e-\x1f]", lambda found: chr(0x2400 + ord(found[0])), text)
+    return re.sub(r"[\0-\x08\x0b\x0c\x0e-\x1f]", lambda found: f"\\x{ord(found[0]):02x}", text)
 
 
 def _prepared(value: Any, key: str = "") -> Any:
     """Users' values become text, and what is keyed by their names a list: JavaScript would round and reorder them."""
-    if key in _USERS_VALUES:
+    if key in ("output", "conf"):
         return None if value is None else _shown(value or json.dumps(value))
-    if key in _USERS_FIELDS:
-        is_set = lambda each: key == "xcoms" or each not in (None, "", [], {})  # noqa: E731
-        return [[_shown(name), _shown(each)] for name, each in value.items() if is_set(each)]
+    if key in ("xcoms", "rendered", "detail"):
+        unset: Any = (None, "", [], {}) if key == "rendered" else ()
+        return [[_shown(name), _shown(each)] for name, each in value.items() if each not in unset]
     if key == "tasks":
         return [{"id": task_id, **_prepared(task)} for task_id, task in value.items()]
     if isinstance(value, dict):
@@ -45,7 +42,8 @@ def _prepared(value: Any, key: str = "") -> Any:
 
 
 def _shown(value: Any) -> str:
-    text = printable(value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False))
+    indent = 2 if len(repr(value)) > 100 else None
+    text = printable(value if isinstance(value, str) else json.dumps(value, indent=indent, ensure_ascii=False))
     if len(text) <= LONGEST_TEXT:
         return text
     half = LONGEST_TEXT // 2

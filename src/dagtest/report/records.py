@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from dagtest.errors import DagtestError
-from dagtest.report.reasons import why_not_run
+from dagtest.failures import why_not_run
 from dagtest.results import Attempt, DagShape, Request, Run, TaskRun
 from dagtest.scrubbing.scrubber import Scrubber
 from dagtest.tracebacks import own_traceback
 
 FORMAT_VERSION = 1
-MAX_DEPTH = 40
-LONGEST_REPLY = 10_000
+MAX_DEPTH, LONGEST_REPLY = 40, 10_000
 _OF_A_RUN = ("dag_id", "run_type", "state", "failed", "logical_date", "data_interval", "callbacks")
 _OF_A_TASK = ("name", "state", "tries", "ran", "stubbed", "ways_taken", "callbacks")
 
@@ -49,7 +48,7 @@ class Recorder:
         return {"name": self.text(name), "outcome": outcome, **texts, "runs": records}
 
     def _run(self, run: Run, parent: int | None, cause: str | None) -> Record:
-        in_order, reasons = dict.fromkeys([*run.order, *run.tasks]), why_not_run(run)
+        in_order = dict.fromkeys([*run.order, *run.tasks])
         return {
             **{name: self._plain(getattr(run, name)) for name in _OF_A_RUN},
             "triggered_by": cause,
@@ -61,16 +60,16 @@ class Recorder:
             "requests": [self._request(request) for request in run.requests if request.task_id is None],
             "effects": self._plain([effect for effect in run.effects if effect.task_id is None]),
             "shape": dataclasses.asdict(run.shape),
-            "tasks": {name: self._task(run.tasks[name], reasons) for name in in_order if name in run.tasks},
+            "tasks": {name: self._task(run.tasks[name], run) for name in in_order if name in run.tasks},
         }
 
-    def _task(self, task: TaskRun, reasons: Mapping[str, str]) -> Record:
+    def _task(self, task: TaskRun, run: Run) -> Record:
         xcoms = {key: value for key, value in task.xcoms.items() if key != "return_value"}
         raw = {"output": task.output, "xcoms": xcoms, "rendered": task.rendered, "emails": task.emails}
         return {
             **{name: getattr(task, name) for name in _OF_A_TASK},
             "map_name": task.map_name and self.text(task.map_name),
-            "reason": self.text(reasons.get(task.name, "")),
+            "reason": self.text(why_not_run(task, run)) if task.state in ("skipped", "upstream_failed") else "",
             "attempts": [] if task.instances else [self._attempt(each, task) for each in task.attempts],
             "spans": self._plain(task.spans),
             **{name: self._scrubber.data(self._plain(value)) for name, value in raw.items()},
@@ -79,7 +78,7 @@ class Recorder:
             "error": self._error(task.error),
             "traceback": self.text(task.traceback),
             "log": self.text(task.log),
-            "instances": [self._task(instance, reasons) for instance in task.instances],
+            "instances": [self._task(instance, run) for instance in task.instances],
         }
 
     def _attempt(self, attempt: Attempt, task: TaskRun) -> Record:

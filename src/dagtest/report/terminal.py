@@ -45,15 +45,9 @@ def progress_bar() -> Iterator[Callable[[int, int], object]]:
     from rich.progress import BarColumn, MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
-    quiet: dict[str, Any] = {
-        "transient": True,
-        "auto_refresh": False,
-        "redirect_stdout": False,
-        "redirect_stderr": False,
-    }
-    with Progress(
-        BarColumn(), MofNCompleteColumn(), "runs", console=console, disable=not console.is_terminal, **quiet
-    ) as bar:
+    quiet: dict[str, Any] = dict.fromkeys(["auto_refresh", "redirect_stdout", "redirect_stderr"], False)
+    columns = BarColumn(), MofNCompleteColumn(), "runs"
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal, **quiet) as bar:
         runs = bar.add_task("", total=None)
         yield lambda done, total: bar.update(runs, completed=done, total=total, refresh=True)
 

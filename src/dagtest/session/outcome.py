@@ -36,8 +36,6 @@ def _task(instance: TrackedTask, project: Project, scrub: Callable[[str], str]) 
     for last in result.attempts[-1:]:
         last.error = (result.error or last.error) if last.state == "failed" else None
     result.output = result.xcoms.get("return_value")
-    if result.state == "skipped" and result.error:
-        result.skip_message = scrub(str(result.error))
     if result.state != "failed":
         result.error, result.traceback = None, ""
     elif error := result.error:

@@ -8,7 +8,10 @@ function graph(tasks, place, marks, untaken = []) {
   let drawing, zoom, selected;
 
   const svg = el("svg:svg"), found = el("small", {role: "status"});
-  const canvas = el("div.canvas", {role: "group", "aria-label": "Graph", onpointermove: pan, onwheel: pinch}, svg);
+  const canvas = el("div.canvas", {role: "group", "aria-label": "Graph"}, svg, {
+    onmousemove: event => { if (event.buttons === 1) canvas.scrollBy(-event.movementX, -event.movementY); },
+    onwheel: event => { if (event.ctrlKey) { event.preventDefault(); scale(zoom * 0.995 ** event.deltaY); } },
+  });
   const search = el("input", {type: "search", placeholder: "Find a task", "aria-label": "Find a task"}, {
     oninput: () => { reveal(matches()[0]); light(); },
     onkeydown: ({key}) => { if (key === "Enter" && matches().length) go({...place, task: matches()[0].id}); },
@@ -19,26 +22,17 @@ function graph(tasks, place, marks, untaken = []) {
     button("−", "Zoom out", () => scale(zoom / 1.3)), button("+", "Zoom in", () => scale(zoom * 1.3)),
     button("Fit", "Fit the graph", () => scale(Math.min(1, fitting(), (0.56 * innerHeight) / drawing.height))));
 
-  function matches() {
-    const wanted = search.value.trim().toLowerCase();
-    const some = wanted ? tasks.filter(task => task.id.toLowerCase().includes(wanted)) : [];
-    return some.sort((a, b) => a.id.length - b.id.length);
-  }
+  const wanted = () => search.value.trim().toLowerCase(), shorter = (a, b) => a.id.length - b.id.length;
+  const matches = () => tasks.filter(task => wanted() && task.id.toLowerCase().includes(wanted())).sort(shorter);
   const fitting = () => (canvas.clientWidth - 2) / drawing.width;
   const boxOf = id => drawing.boxes.find(box => box.id === id);
 
-  function scale(wanted) {
-    const {scrollLeft, scrollTop, clientWidth, clientHeight} = canvas, before = zoom ?? wanted;
-    zoom = Math.min(3, Math.max(0.02, wanted));
+  function scale(factor) {
+    const {scrollLeft, scrollTop, clientWidth, clientHeight} = canvas, before = zoom ?? factor;
+    zoom = Math.min(3, Math.max(0.02, factor));
     Object.assign(svg.style, {width: `${drawing.width * zoom}px`, height: `${drawing.height * zoom}px`});
     const around = (start, size) => (start + size / 2) * zoom / before - size / 2;
     canvas.scrollTo(around(scrollLeft, clientWidth), around(scrollTop, clientHeight));
-  }
-  function pan(event) {
-    if (event.buttons === 1 && event.pointerType === "mouse") canvas.scrollBy(-event.movementX, -event.movementY);
-  }
-  function pinch(event) {
-    if (event.ctrlKey) { event.preventDefault(); scale(zoom * 0.995 ** event.deltaY); }
   }
   function fold(ids, isFolded) {
     for (const id of ids) folded[isFolded ? "add" : "delete"](id);
@@ -59,7 +53,7 @@ function graph(tasks, place, marks, untaken = []) {
     const state = worst(box.tasks.map(each => each.state));
     const note = isGroup ? count(box.tasks.length, "task") : task.note ?? words(state);
     const own = isOpen ? [] : marks.filter(mark => !mark.edge && box.tasks.some(t => mark.task_ids.includes(t.id)));
-    const name = [`${id}: ${note}`, !isGroup && task.operator, ...own.map(mark => `${mark.kind}: ${mark.title}`)];
+    const name = [`${id}: ${note}`, !isGroup && task.operator, ...own.map(mark => `${mark.kind}: ${mark.name}`)];
     const toggle = event => { event.preventDefault(); fold([id], isOpen); boxOf(id).node.focus(); };
     const action = !isGroup ? to({...place, task: id}) : {role: "button", tabindex: 0, "aria-expanded": isOpen,
       onclick: toggle, onkeydown: event => { if (["Enter", " "].includes(event.key)) toggle(event); }};
@@ -98,7 +92,7 @@ function graph(tasks, place, marks, untaken = []) {
       for (const id of seen) for (const other of next.get(id)) seen.add(other);
       return seen;
     };
-    const isSearch = search.value.trim() !== "", hits = new Set(matches().map(task => task.id));
+    const isSearch = wanted() !== "", hits = new Set(matches().map(task => task.id));
     const sides = isSearch ? [hits] : [reach(above), reach(below)], isAny = isSearch || sides[0].size > 0;
     found.textContent = isSearch ? `${hits.size} of ${tasks.length}` : count(tasks.length, "task");
     for (const box of drawing.boxes) {

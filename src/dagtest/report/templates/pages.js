@@ -19,16 +19,15 @@ const codeLine = line => {
 const testRow = (test, place = {}) => el("a.row", to({test: test.name, ...place}), chip(test.outcome),
   el("code", test.name), el("small", test.runs.length && count(test.runs.length, "run")));
 const markView = (mark, isOpen) => el("details.entry.item", isOpen === true && {open: ""}, el("summary",
-  chip(mark.kind), el("b", mark.title), el("a", to({dag: mark.dag_id, ...mark.task_ids[0] && {task: mark.task_ids[0]}}),
-    [mark.dag_id, mark.task_ids.join(mark.edge ? " → " : ", ")].filter(Boolean).join(": ")), el("small", mark.place)),
-  part(mark.kind === "mutant" ? "Change" : "Cause", mark.cause), part("What to do", mark.fix));
+  chip(mark.kind, mark.kind === "mutant" ? `mutant: ${mark.name}` : mark.name),
+  el("a", to({dag: mark.dag_id, task: mark.task_ids[0]}),
+    `${mark.dag_id} ${mark.task_ids.join(mark.edge ? " → " : ", ")}`), el("small", mark.cause.split("\n")[0])),
+  el("small", [mark.file, mark.line].filter(Boolean).join(":")), part("Why", mark.cause), part("Fix", mark.fix));
 
 function overview() {
   const failures = report.tests.filter(hasFailed), failing = failures.length + report.import_errors.length;
-  const oninput = ({target}) => {
-    const wanted = target.value.trim().toLowerCase();
-    for (const row of main.querySelectorAll(".row, .item")) row.hidden = !row.textContent.toLowerCase().includes(wanted);
-  };
+  const oninput = ({target}) => main.querySelectorAll(".row, .item").forEach(row =>
+    row.hidden = !row.textContent.toLowerCase().includes(target.value.trim().toLowerCase()));
   return [el("input", {type: "search", placeholder: "Filter by DAG, test or error", "aria-label": "Filter", oninput}),
     failing && card("Failures", `${failing}`, report.import_errors.map(([file, error]) => el("details.entry.item",
       el("summary", chip("error", "does not import"), el("code", file), el("p.gist", gist(error))), el("pre", error))),
@@ -49,7 +48,7 @@ function dagView(dag) {
     const run = test.runs.findIndex(run => run.dag_id === dag.dag_id && run.shape?.file !== null && isWanted(run));
     return run >= 0 && testRow(test, {run, ...where});
   });
-  const head = card(dag.dag_id, `${dag.row[3]} covered · ${dag.file} · ${dag.schedule.replace(/^None$/, "no schedule")}`,
+  const head = card(dag.dag_id, `${dag.row[3]} · ${dag.file} · ${dag.schedule.replace(/^None$/, "no schedule")}`,
     part("Not covered", dag.missing.join(", ")), marks.map(markView),
     part("Error", new Map(report.import_errors).get(dag.dag_id), "failed"));
   const drawn = graph(dag.tasks.map(task => ({...task, note: COVERED[task.state]})), place, marks, dag.untaken);
@@ -63,17 +62,14 @@ function dagView(dag) {
 }
 
 function testView(test) {
-  const byDag = Map.groupBy(test.runs.keys(), at => test.runs[at].dag_id), lone = [...byDag.values()].filter(a => !a[1]);
-  return [card([chip(test.outcome), el("code", test.name)], "", test.lines.map(codeLine), test.message &&
-    el("details.entry", !test.runs.length && {open: ""}, el("summary", el("span.gist", gist(test.message))),
-      el("pre", test.message))),
-    [...byDag.values()].map(numbers => numbers.length > 1 && grid(test, numbers)),
-    test.runs.length > 1 && el("nav.runs", lone.map(([run]) =>
-      el("a", to({test: test.name, run}), {"data-run": run}, `${test.runs[run].dag_id} `, chip(test.runs[run].state))))];
+  const byDag = [...Map.groupBy(test.runs.keys(), at => test.runs[at].dag_id).values()];
+  const message = test.message && el("details.entry", !test.runs.length && {open: ""},
+    el("summary", el("span.gist", gist(test.message))), el("pre", test.message));
+  return [card([chip(test.outcome), el("code", test.name)], "", test.lines.map(codeLine), message),
+    test.runs.length > 1 && el("div.grids", byDag.map(numbers => grid(test, numbers)))];
 }
 
-let shown = {};
-const scrolled = new Map(); // Where each page was left, for Back.
+let shown = {}, overviewScroll = 0;
 
 /** Draws only what the address has changed, so that zoom, folds and focus stay. */
 function show() {
@@ -81,19 +77,17 @@ function show() {
   const page = test ?? dag ?? report, isNew = page !== shown.page;
   const run = test?.runs[place.run] ? Number(place.run) : Math.max(0, test?.runs.findIndex(each => each.failed) ?? 0);
   if (isNew) {
-    scrolled.set(shown.page, scrollY);
+    if (shown.page === report) overviewScroll = scrollY;
     main.replaceChildren(el("div", {tabindex: -1}, test ? testView(test) : !dag && overview()), el("div"));
     main.firstChild.focus({preventScroll: true});
     document.title = `${test?.name ?? dag?.dag_id ?? "Report"} · dagtest`;
   }
   if (isNew || run !== shown.run) {
-    const hadFocus = main.lastChild.contains(document.activeElement);
     main.lastChild.replaceWith(test?.runs[run] ? runView(test, run) : dag && !test ? dagView(dag) : el("div"));
-    if (hadFocus) main.firstChild.focus({preventScroll: true});
     for (const each of main.querySelectorAll("[data-run]")) each.ariaCurrent = each.dataset.run === `${run}`;
     main.querySelector(".column[aria-current=true]")?.scrollIntoView({block: "nearest", inline: "nearest"});
   }
-  if (isNew) scrollTo(0, page === report ? scrolled.get(page) ?? 0 : 0);
+  if (isNew) scrollTo(0, page === report ? overviewScroll : 0);
   shown = {page, run};
   main.lastChild.select?.(place);
 }

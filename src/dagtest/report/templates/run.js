@@ -4,8 +4,9 @@ const WAITS = {up_for_retry: "to retry", up_for_reschedule: "between pokes", def
   awaiting_input: "for a person"};
 const nameOf = task => task.map_name ? `${task.name.replace(/\[\d+]$/, "")}[${task.map_name}]` : task.name;
 const when = run => moment(run.logical_date ?? run.started);
-const noteOf = task => words(task.state) + (task.instances.length ? ` ×${task.instances.length}`
-  : task.tries > 1 ? ` · ${task.tries} tries` : task.stubbed ? " · stub" : "");
+const noteOf = ({state, instances, tries, stubbed}) => instances.length
+  ? `${instances.filter(each => each.state === state).length} of ${instances.length} ${words(state)}`
+  : words(state) + (tries > 1 ? ` · ${tries} tries` : stubbed ? " · stub" : "");
 
 function runView(test, number) {
   const run = test.runs[number], place = {test: test.name, run: number};
@@ -31,19 +32,15 @@ function runView(test, number) {
 function workspace(head, drawn, rest, firstId, describe) {
   const panel = el("aside.card", {tabindex: -1, "aria-label": "Task"});
   let open;
-  const onkeydown = ({key}) => {
-    const {task, instance, ...place} = here();
-    if (key === "Escape" && task) go(place);
-  };
+  const onkeydown = ({key}) => { if (key === "Escape") go({...here(), task: undefined, instance: undefined}); };
   return Object.assign(el("div", {onkeydown}, head, el("div.workspace", drawn, panel, rest)), {
     select(place) {
-      const id = place.task ?? firstId;
       drawn.select(place.task, place.task ?? open ?? firstId);
-      panel.replaceChildren(el("div", describe(id, place.instance)));
+      panel.replaceChildren(el("div", describe(place.task ?? firstId, place.instance)));
       panel.scrollTop = 0;
-      markCurrent(rest, place);
+      for (const link of rest.querySelectorAll("a")) link.ariaCurrent = link.hash === location.hash || null;
       if (place.task) panel.focus({preventScroll: true}); else drawn.focusOn(open);
-      if (place.task) panel.querySelector("h2").scrollIntoView({block: innerWidth > 900 ? "nearest" : "start"});
+      if (place.task) panel.querySelector("h2").scrollIntoView({block: "nearest"});
       open = place.task;
     },
   });
@@ -53,21 +50,18 @@ function taskView(whole, shape, instance, place) {
   if (!whole) return el("h2", place.task, chip(null, "not in this run"));
   const {instances} = whole, telling = worst(instances.map(each => each.state));
   const task = instances[instance] ?? instances.find(each => each.state === telling) ?? whole;
-  const endOf = at => task.attempts[at + 1]?.started_at;
   return [el("h2", el("code", nameOf(task)), chip(task.state), task.stubbed && chip("stubbed")),
     el("small", `${shape.operator} · ${shape.trigger_rule}`), task.reason && el(`p.why.${task.state}`, task.reason),
     instances.length && [el("h4", count(instances.length, "instance")), el("nav.instances", instances.map((each, at) =>
       el(`a.chip.${each.state ?? ""}`, to({...place, instance: at}), {"aria-current": each === task},
         {title: words(each.state)}, each.map_name ?? each.name.slice(whole.name.length))))],
     task.attempts.map((attempt, at) => tryView(attempt, at, task.spans.filter(span =>
-      seconds(attempt.started_at, span.start) >= 0 && !(seconds(endOf(at), span.start) >= 0)))),
-    !task.attempts.length && [part("Error", errorOf(task), "failed"), part("Log", task.log)],
+      task.attempts.findLast(each => each.started_at <= span.start) === attempt))),
+    !task.attempts.length && [part("Error", task.traceback || task.error, "failed"), part("Log", task.log)],
     part("Result", task.output), outside(task), part("Callbacks", task.callbacks.join(", ")),
     task.rendered.length && [el("h4", "Rendered fields"), fields(task.rendered)],
     task.xcoms.length && [el("h4", "Other XComs"), fields(task.xcoms)]];
 }
-
-const errorOf = ({error, traceback}) => traceback.includes(error?.trim() ?? "") ? traceback : traceback || error;
 
 function tryView(attempt, at, spans) {
   const {started_at: start, ended_at: end} = attempt;
@@ -78,7 +72,7 @@ function tryView(attempt, at, spans) {
   });
   return [el(`section.try.${attempt.state ?? ""}`, el("h3", `Try ${at + 1}`, chip(attempt.state),
     el("small", moment(start), end && ` → ${moment(end).slice(11)} · ${duration(seconds(start, end))}`)),
-    waits.slice(1), part("Error", errorOf(attempt), "failed"), part("Log", attempt.log)), waits[0]];
+    waits.slice(1), part("Error", attempt.traceback || attempt.error, "failed"), part("Log", attempt.log)), waits[0]];
 }
 
 /** What a task, or the code outside a run's tasks, did to the world. */
@@ -126,10 +120,11 @@ function grid(test, numbers) {
       to({...place, task}), {title: `${task}, ${when(run)}: ${words(states.get(task))}`, tabindex: -1})));
   });
   const onkeydown = event => {
-    const at = numbers.indexOf(shown.run), steps = {ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: runs.length - 1};
-    if (steps[event.key] in numbers) { event.preventDefault(); go({test: test.name, run: numbers[steps[event.key]]}); }
+    const at = numbers.indexOf(shown.run), last = runs.length - 1;
+    const run = numbers[{ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: last}[event.key]];
+    if (run !== undefined) { event.preventDefault(); go({test: test.name, run}); }
   };
-  return card(runs[0].dag_id, `${count(runs.length, "run")}, ${failed} failed · ${when(runs[0])} → ${when(runs.at(-1))}`,
+  return card(runs[0].dag_id, `${count(runs.length, "run")} from ${when(runs[0])}, ${failed} failed`,
     el("div.grid", el("div.names", el("small", "Duration"), ids.map(id => el("code", {title: id}, id))),
       el("div.columns", {tabindex: 0, role: "group", "aria-label": "Runs: use the arrow keys", onkeydown}, columns)));
 }

@@ -7,11 +7,14 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dagtest.errors import DagtestError
-from dagtest.fixtures.exchange import Reply, Sent, as_text
+from dagtest.fixtures.exchange import Headers, Reply, Sent, as_text, charset, header, inflated
 from dagtest.results import Request
 from dagtest.sandbox.guard import Guard, note_effect, sending_http
+from dagtest.scrubbing.scrubber import Scrubber
 from dagtest.services.http.playback import Playback
-from dagtest.services.http.tidy import MOST_SCRUBBED, clean_request, readable_body
+from dagtest.services.http.tidy import clean_request
+
+_MOST_OVERHEARD = 256 * 1024  # Tokens come in short replies, and scrubbing a download would be slow.
 
 _ACTIONS = {"GET": "read", "HEAD": "read", "OPTIONS": "read", "DELETE": "delete"}
 
@@ -40,7 +43,7 @@ class Call:
     def note_reply(self, status: int | None, headers: Any = (), body: bytes | bytearray = b"") -> None:
         """`body` may still grow, as the client reads it."""
         self._listed.status = status
-        self._listed.read_reply = functools.partial(readable_body, body, tuple(headers), self._guard.scrubber)
+        self._listed.read_reply = functools.partial(_readable, body, [*headers], self._guard.scrubber)
 
     def play(self, request: Sent) -> Reply | None:
         """The recorded reply, or None if the real request may go out."""
@@ -64,13 +67,13 @@ class Call:
 
     def overhear(self, response: Any) -> Any:
         """Learn the tokens in a real reply that is not recorded. It may be endless, so only the client reads it."""
-        scrubber, room, heard = self._guard.scrubber, MOST_SCRUBBED, bytearray()
+        scrubber, room, heard = self._guard.scrubber, _MOST_OVERHEARD, bytearray()
         self.note_reply(response.status, response.headers.items(), heard)
 
         def hear(data: Any, is_whole: bool = False) -> Any:
             nonlocal room
-            if isinstance(data, bytes) and data and (is_whole or len(heard) <= MOST_SCRUBBED):
-                heard[0 if is_whole else len(heard) :] = data[: MOST_SCRUBBED + 1]
+            if isinstance(data, bytes) and data and (is_whole or len(heard) <= _MOST_OVERHEARD):
+                heard[0 if is_whole else len(heard) :] = data[: _MOST_OVERHEARD + 1]
             if isinstance(data, bytes) and (room := room - len(data)) >= 0:
                 scrubber.body(data, [], learn=True)
             return data
@@ -81,7 +84,7 @@ class Call:
         def streamed(pieces: Iterator[bytes]) -> Iterator[bytes]:
             start = b""
             for piece in pieces:
-                start += piece if len(start) <= MOST_SCRUBBED else b""
+                start += piece if len(start) <= _MOST_OVERHEARD else b""
                 yield piece
             hear(start, is_whole=True)
 
@@ -95,7 +98,7 @@ class Call:
         def chunk(read: Any, size: int) -> bytes:
             """urllib3 1 reads chunks past `read`, each with a line end of its own, and closes after the last."""
             piece: bytes = read(size)
-            chunks.extend(piece if piece != b"\r\n" and len(chunks) <= MOST_SCRUBBED else b"")
+            chunks.extend(piece if piece != b"\r\n" and len(chunks) <= _MOST_OVERHEARD else b"")
             return piece
 
         if not self.is_recorded and getattr(response, "chunked", False) and hasattr(response, "_safe_read"):
@@ -113,6 +116,13 @@ class Call:
     def record(self, request: Sent, reply: Reply) -> None:
         self.note_reply(None if reply.error else reply.status, reply.headers, reply.body)
         self._playback.record(request, reply)
+
+
+def _readable(body: bytes | bytearray, headers: Headers, scrubber: Scrubber) -> str:
+    """A reply's body for the report. A part of one cannot be scrubbed safely, so a download is left out."""
+    plain = inflated(bytes(body), header(headers, "content-encoding").lower()) or bytes(body)
+    text = as_text(scrubber.body(plain, headers), charset(headers)) if len(plain) <= _MOST_OVERHEARD else None
+    return "[Not shown: it is binary, or over 256 KiB.]" if text is None else text
 
 
 class OwnCall(Call):

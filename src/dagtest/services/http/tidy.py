@@ -4,23 +4,10 @@ import re
 from dataclasses import replace
 from urllib.parse import quote_plus
 
-from dagtest.fixtures.exchange import (
-    GZIP_MAGIC,
-    Exchange,
-    Headers,
-    Reply,
-    Sent,
-    as_text,
-    charset,
-    header,
-    inflated,
-    without,
-)
+from dagtest.fixtures.exchange import GZIP_MAGIC, Exchange, Headers, Reply, Sent, header, inflated, without
 from dagtest.scrubbing.scrubber import Scrubber
 from dagtest.scrubbing.secrets import REDACTED
 from dagtest.services.http.matching import outline, plain_body, plain_url
-
-MOST_SCRUBBED = 256 * 1024  # Tokens come in short replies, and scrubbing a download would be slow.
 
 _NOISE = re.compile(
     r"(?i)date|server|server-timing|connection|keep-alive|transfer-encoding|age|via|vary|alt-svc|expires|pragma|nel"
@@ -59,15 +46,6 @@ def clean_reply(request: Sent, reply: Reply, scrubber: Scrubber, *, learn: bool 
         if coding != "gzip" or body.startswith(GZIP_MAGIC):
             headers = without(headers, "content-encoding")
     return Reply(reply.status, scrubber.text(reply.reason), scrubber.headers(headers, learn=learn), body, reply.error)
-
-
-def readable_body(body: bytes | bytearray, headers: tuple[tuple[str, str], ...], scrubber: Scrubber) -> str:
-    """A reply's body for the report. A part of one cannot be scrubbed safely, so a long one is left out."""
-    plain = inflated(bytes(body), header([*headers], "content-encoding").lower()) or bytes(body)
-    if len(plain) > MOST_SCRUBBED:
-        return f"[more than {MOST_SCRUBBED // 1024} KiB]"
-    text = as_text(scrubber.body(plain, [*headers]), charset([*headers]))
-    return f"[{len(plain):,} bytes that are not text]" if text is None else text
 
 
 def tidy(traffic: list[tuple[Exchange, Scrubber]]) -> list[Exchange]:
