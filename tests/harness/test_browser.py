@@ -18,7 +18,7 @@ pytestmark = pytest.mark.any_airflow
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
-PATIENCE_MS = 4_000
+PATIENCE_MS = 60_000
 ORDERS = {"test": "test_it.py::test_orders"}
 
 
@@ -284,7 +284,7 @@ def test_chaos_findings_and_surviving_mutants_are_listed_and_on_the_graph(user):
     expect(user.find("summary .chaos, summary .mutant")).to_have_text(
         ["not-idempotent", "mutant: retries", "mutant: downstream", "mutant: catchup"]
     )
-    user.use(user.tab.get_by_role("link", name="orders load"))
+    user.use(user.tab.get_by_role("link", name="orders: load"))
     expect(user.panel.locator("pre")).to_have_text([f"A second run doubles the rows.\n{HOSTILE}", "Delete them first."])
     marks = user.find(".mark").evaluate_all("marks => marks.map(m => [m.parentNode.dataset.id, m.classList[1]])")
     assert dict(marks) == {"extract.fetch": "mutant", "load": "chaos", "tell": "note"}

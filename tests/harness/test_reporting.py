@@ -184,6 +184,8 @@ class Replies(BaseHTTPRequestHandler):
         self.send_response(200)
         if self.path == "/packed":
             self.send_header("Content-Encoding", "gzip")
+        else:
+            self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         self.wfile.write(gzip.compress(body) if self.path == "/packed" else body)
 
@@ -192,6 +194,7 @@ class Replies(BaseHTTPRequestHandler):
 def test_a_record_has_the_replies_of_allowed_hosts_and_of_stubs(repo):
     def ask():
         urllib.request.urlopen(f"{url}/plain").read()
+        urllib.request.urlopen(f"{url}/plain").read(25)
         for path in "plain", "packed", "big", "binary", "long":
             requests.get(f"{url}/{path}")
         with responses.RequestsMock() as stubs:
@@ -204,9 +207,11 @@ def test_a_record_has_the_replies_of_allowed_hosts_and_of_stubs(repo):
         [run] = recorded(repo, dag_of(ask))
         server.shutdown()
 
-    clean, left_out = '{"access_token": "REDACTED"}', "[Not shown: it is binary, or over 256 KiB.]"
+    clean, left_out = '{"access_token": "REDACTED"}', "[Not shown: it is binary, over 256 KiB or not read to its end.]"
     assert [request["reply"] for request in run["tasks"]["it"]["requests"]] == [
-        *[clean] * 3,
+        clean,
+        left_out,
+        *[clean] * 2,
         *[left_out] * 2,
         "y " * 5000 + "\n[and 2,000 more characters]",
         clean,

@@ -49,9 +49,9 @@ def _view(report: Record) -> Record:
     broken = {run["dag_id"] for test in tests if test["outcome"] in ("failed", "error") for run in test["runs"]}
     *rows, total = coverage.rows(covered)[1:]
     for (dag_id, dag), row in zip(covered.items(), rows, strict=True):
-        ways = {"untaken": [[*way] for way, taken in dag.ways.items() if not taken], "missing": dag.missing}
+        untaken = [[*way] for way, taken in dag.ways.items() if not taken]
         tasks = {name: task | {"state": dag.tasks[name]} for name, task in report["dags"][dag_id]["tasks"].items()}
-        dags.append(report["dags"][dag_id] | ways | {"tasks": tasks, "row": row})
+        dags.append(report["dags"][dag_id] | {"tasks": tasks, "row": row, "untaken": untaken})
     dags.sort(key=lambda dag: (dag["dag_id"] not in broken, coverage.percent([covered[dag["dag_id"]]])))
     view = {"airflow": report["airflow"], "tests": tests, "dags": dags, "total": total}
     view["outcomes"] = sorted(Counter(test["outcome"] for test in tests).items())

@@ -67,7 +67,7 @@ function graph(tasks, place, marks, untaken = []) {
     return box.node;
   }
   function drawEdge(edge) {
-    const [first, ...stops] = [edge.from.at(-1), ...edge.stops.sort((a, b) => a.x - b.x), edge.onto.at(-1)];
+    const [first, ...stops] = [edge.from.at(-1), ...edge.out, ...edge.in, edge.onto.at(-1)];
     const level = box => box.y + box.height / 2;
     const curves = stops.map((box, at) => {
       const last = stops[at - 1] ?? first, x = last.x + last.span, bend = Math.max(22, (box.x - x) / 2);

@@ -3,7 +3,7 @@
 const TASK_HEIGHT = 44, ROW_GAP = 12, COLUMN_GAP = 44, PADDING = 14, GROUP_TITLE = 20;
 const label = id => id.length > 40 ? `…${id.slice(-39)}` : id;
 
-/** Gives the boxes, outermost first, and the edges with the boxes that they pass. A folded group is one box. */
+/** Gives the boxes, outermost first, and the edges with their lanes `out` of and `in` to groups. */
 function layOut(tasks, folded) {
   const root = {inner: [], lanes: []}, boxes = new Map(), chains = new Map(), edges = new Map();
   for (const task of tasks) {
@@ -21,7 +21,7 @@ function layOut(tasks, folded) {
   }
   for (const task of tasks) for (const other of task.downstream) {
     const [from, onto] = [chains.get(task.id), chains.get(other)], key = `${from.at(-1).id} ${onto.at(-1).id}`;
-    if (from.at(-1) !== onto.at(-1) && !edges.has(key)) edges.set(key, {from, onto, pairs: [], stops: []});
+    if (from.at(-1) !== onto.at(-1) && !edges.has(key)) edges.set(key, {from, onto, pairs: [], out: [], in: []});
     edges.get(key)?.pairs.push([task.id, other]);
   }
   arrange(root, 0, [...edges.values()]);
@@ -58,8 +58,8 @@ function arrange(group, depth, allEdges) {
       const key = isFanOut ? `${column} from ${source.id}` : `${column} to ${target.id}`;
       if (!lanes.has(key)) columns[column].push(lanes.set(key, {height: 0, width: 0, before: [], after: []}).get(key));
       stops.push(lanes.get(key));
-      edge.stops.push(lanes.get(key));
     }
+    from ? edge.out.push(...stops.slice(1)) : edge.in.unshift(...stops.slice(1));
     [...stops, onto].filter(Boolean).reduce((left, right) => (left.after.push(right), right.before.push(left), right));
   }
   for (const side of ["before", "after", "before"]) {

@@ -11,7 +11,10 @@ const hasFailed = test => ["failed", "error"].includes(test.outcome);
 const COVERED = {ran: "ran", stubbed: "only stubbed", missed: "never ran"};
 
 /** The line of a message that says what is wrong. Of a traceback, that is the exception's. */
-const gist = text => (/^E +(.*)/m.exec(text) ?? /^Traceback .*\n(?:\s.*\n)*(.*)/m.exec(text) ?? /(.*)/.exec(text))[1];
+const gist = text =>
+  (/^Traceback .*\n(?:\s.*\n)*(.*)/.exec(text) ?? /^E +(\w[\w.]*: .*)/m.exec(text) ?? /(.*)/.exec(text))[1];
+const taskErrors = test => test.runs.flatMap(run => run.tasks).filter(task => task.error).slice(0, 3)
+  .map(task => el("p", el("code", task.name), el("small", ` ${gist(task.error).slice(0, 300)}`)));
 const codeLine = line => {
   const [, place, source] = /^(.*?:\d+): (.*)/s.exec(line) ?? [line, "", line];
   return el("div.source", el("small", place), el("code", source));
@@ -21,7 +24,8 @@ const testRow = (test, place = {}) => el("a.row", to({test: test.name, ...place}
 const markView = (mark, isOpen) => el("details.entry.item", isOpen === true && {open: ""}, el("summary",
   chip(mark.kind, mark.kind === "mutant" ? `mutant: ${mark.name}` : mark.name),
   el("a", to({dag: mark.dag_id, task: mark.task_ids[0]}),
-    `${mark.dag_id} ${mark.task_ids.join(mark.edge ? " → " : ", ")}`), el("small", mark.cause.split("\n")[0])),
+    [mark.dag_id, mark.task_ids.join(mark.edge ? " → " : ", ")].filter(Boolean).join(": ")),
+  el("small", mark.cause.split("\n")[0])),
   el("small", [mark.file, mark.line].filter(Boolean).join(":")), part("Why", mark.cause), part("Fix", mark.fix));
 
 function overview() {
@@ -32,7 +36,7 @@ function overview() {
     failing && card("Failures", `${failing}`, report.import_errors.map(([file, error]) => el("details.entry.item",
       el("summary", chip("error", "does not import"), el("code", file), el("p.gist", gist(error))), el("pre", error))),
     failures.map(test => el("a.row.failure", to({test: test.name}), chip(test.outcome), el("code", test.name),
-      el("p.gist", gist(test.message)), test.lines.slice(0, 1).map(codeLine)))),
+      el("p.gist", gist(test.message)), taskErrors(test), test.lines.slice(0, 1).map(codeLine)))),
     report.extras.map(extra => card(extra.title, extra.tally, extra.marks.map(markView),
       part("Not examined", extra.left_out.join(", ")))),
     card("Coverage", count(dags.size, "DAG"), report.dags.map(({dag_id, row: [, tasks, ways, cover, missing]}) =>
@@ -48,11 +52,12 @@ function dagView(dag) {
     const run = test.runs.findIndex(run => run.dag_id === dag.dag_id && run.shape?.file !== null && isWanted(run));
     return run >= 0 && testRow(test, {run, ...where});
   });
-  const head = card(dag.dag_id, `${dag.row[3]} · ${dag.file} · ${dag.schedule.replace(/^None$/, "no schedule")}`,
-    part("Not covered", dag.missing.join(", ")), marks.map(markView),
+  const about = [`${dag.row[3]} covered`, dag.file, dag.schedule.replace(/^None$/, "no schedule")];
+  const head = card(dag.dag_id, about.filter(Boolean).join(" · "), part("Not covered", dag.row[4]), marks.map(markView),
     part("Error", new Map(report.import_errors).get(dag.dag_id), "failed"));
   const drawn = graph(dag.tasks.map(task => ({...task, note: COVERED[task.state]})), place, marks, dag.untaken);
-  return workspace(head, drawn, card("Tests", "that run this DAG", testsOf(() => true)), dag.tasks[0]?.id, id => {
+  const tests = testsOf(() => true).filter(Boolean);
+  return workspace(head, drawn, card("Tests that run it", `${tests.length}`, tests), dag.tasks[0]?.id, id => {
     const task = dag.tasks.find(each => each.id === id);
     const ranIt = run => run.tasks.some(each => each.id === id && (each.ran || each.stubbed));
     return [el("h2", el("code", id), task && chip(task.state, COVERED[task.state])), el("small", task?.operator),
@@ -75,7 +80,7 @@ let shown = {}, overviewScroll = 0;
 function show() {
   const place = here(), test = report.tests.find(each => each.name === place.test), dag = dags.get(place.dag);
   const page = test ?? dag ?? report, isNew = page !== shown.page;
-  const run = test?.runs[place.run] ? Number(place.run) : Math.max(0, test?.runs.findIndex(each => each.failed) ?? 0);
+  const run = test?.runs[+place.run] ? +place.run : Math.max(0, test?.runs.findIndex(each => each.failed) ?? 0);
   if (isNew) {
     if (shown.page === report) overviewScroll = scrollY;
     main.replaceChildren(el("div", {tabindex: -1}, test ? testView(test) : !dag && overview()), el("div"));

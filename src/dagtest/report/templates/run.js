@@ -49,7 +49,7 @@ function workspace(head, drawn, rest, firstId, describe) {
 function taskView(whole, shape, instance, place) {
   if (!whole) return el("h2", place.task, chip(null, "not in this run"));
   const {instances} = whole, telling = worst(instances.map(each => each.state));
-  const task = instances[instance] ?? instances.find(each => each.state === telling) ?? whole;
+  const task = instances[Number(instance)] ?? instances.find(each => each.state === telling) ?? whole;
   return [el("h2", el("code", nameOf(task)), chip(task.state), task.stubbed && chip("stubbed")),
     el("small", `${shape.operator} · ${shape.trigger_rule}`), task.reason && el(`p.why.${task.state}`, task.reason),
     instances.length && [el("h4", count(instances.length, "instance")), el("nav.instances", instances.map((each, at) =>
@@ -77,16 +77,25 @@ function tryView(attempt, at, spans) {
 
 /** What a task, or the code outside a run's tasks, did to the world. */
 function outside({requests, effects, emails = []}) {
-  const entry = (title, body, isOpen) => el("details.entry", isOpen && {open: ""}, el("summary", title), body);
+  const entries = (title, all, describe, mostOpen) => {
+    const texts = all.map(each => JSON.stringify({...each, at: 0}));
+    let first; // Of the same ones in a row, as when a sensor polls.
+    const alike = [...Map.groupBy(all, (_, at) => first = texts[at] === texts[at - 1] ? first : at).values()];
+    return all.length && [el("h4", title), alike.map(some => {
+      const [kind, name, ...body] = describe(some[0]), has = body.some(Boolean);
+      const line = [kind, el("code", name), some[1] && el("small", `${some.length} times`)];
+      return el(has ? "details.entry" : "div.entry", alike.length <= mostOpen && {open: ""},
+        el(has ? "summary" : "p", line), body);
+    })];
+  };
   const others = effects.filter(({service}) => service !== "http" && !(service === "email" && emails.length));
   const sent = emails.map(({to, ...rest}) => ({service: "email", action: "send", target: to.join(", "),
     detail: Object.entries(rest).map(([name, value]) => [name, String(value)]).filter(([, text]) => text)}));
-  return [others.length + sent.length && el("h4", "Effects"), [...others, ...sent].map((effect, _, all) =>
-    entry([chip(effect.action, `${effect.service} ${effect.action}`), el("code", effect.target)], fields(effect.detail),
-      all.length <= 10)),
-    requests.length && el("h4", count(requests.length, "request")), requests.map(({method, url, status, body, reply}) =>
-      entry([chip(status && (status < 400 ? "success" : "failed"), `${status ?? "no status"}`),
-        el("code", `${method} ${url}`)], [part("Sent", body), part("Reply", reply)], requests.length === 1))];
+  return [entries("Effects", [...others, ...sent], ({service, action, target, detail}) =>
+    [chip(action, `${service} ${action}`), target, fields(detail)], 10),
+  entries("Requests", requests, ({method, url, status, body, reply}) =>
+    [chip(status && (status < 400 ? "success" : "failed"), `${status ?? "no status"}`), `${method} ${url}`,
+      part("Sent", body), part("Reply", reply)], 1)];
 }
 
 /** Tries take milliseconds and waits take hours, so the time between two events is drawn by its logarithm. */
@@ -115,16 +124,18 @@ function grid(test, numbers) {
   const columns = runs.map((run, at) => {
     const place = {test: test.name, run: numbers[at]}, states = new Map(run.tasks.map(task => [task.id, task.state]));
     const title = `${when(run)}: ${run.state} in ${duration(run.elapsed)}`;
-    return el("div.column", {"data-run": numbers[at]}, el(`a.top.${run.state}`, to(place), {title, tabindex: -1},
-      el("i", {style: `height:${20 + 80 * run.elapsed / longest}%`})), ids.map(task => el(`a.${states.get(task) ?? ""}`,
-      to({...place, task}), {title: `${task}, ${when(run)}: ${words(states.get(task))}`, tabindex: -1})));
+    const bar = el("i", {style: `height:${20 + 80 * run.elapsed / longest}%`});
+    const cell = task => el(`a.${states.get(task) ?? ""}`, to({...place, task}),
+      {title: `${task}, ${when(run)}: ${words(states.get(task))}`, tabindex: -1});
+    return el("div.column", {"data-run": numbers[at]}, el("small", at % 7 === 0 && when(run).slice(0, -3)),
+      el(`a.top.${run.state}`, to(place), {title, tabindex: -1}, bar), ids.map(cell));
   });
   const onkeydown = event => {
     const at = numbers.indexOf(shown.run), last = runs.length - 1;
     const run = numbers[{ArrowLeft: at - 1, ArrowRight: at + 1, Home: 0, End: last}[event.key]];
     if (run !== undefined) { event.preventDefault(); go({test: test.name, run}); }
   };
-  return card(runs[0].dag_id, `${count(runs.length, "run")} from ${when(runs[0])}, ${failed} failed`,
+  return card(runs[0].dag_id, count(runs.length, "run") + (failed ? `, ${failed} with failures` : ""),
     el("div.grid", el("div.names", el("small", "Duration"), ids.map(id => el("code", {title: id}, id))),
       el("div.columns", {tabindex: 0, role: "group", "aria-label": "Runs: use the arrow keys", onkeydown}, columns)));
 }

@@ -121,8 +121,10 @@ class Call:
 def _readable(body: bytes | bytearray, headers: Headers, scrubber: Scrubber) -> str:
     """A reply's body for the report. A part of one cannot be scrubbed safely, so a download is left out."""
     plain = inflated(bytes(body), header(headers, "content-encoding").lower()) or bytes(body)
-    text = as_text(scrubber.body(plain, headers), charset(headers)) if len(plain) <= _MOST_OVERHEARD else None
-    return "[Not shown: it is binary, or over 256 KiB.]" if text is None else text
+    length = "" if header(headers, "content-encoding") else header(headers, "content-length")
+    is_whole = len(plain) <= _MOST_OVERHEARD and not (length.isdecimal() and 0 < len(plain) < int(length))
+    text = as_text(scrubber.body(plain, headers), charset(headers)) if is_whole else None
+    return "[Not shown: it is binary, over 256 KiB or not read to its end.]" if text is None else text
 
 
 class OwnCall(Call):
