@@ -45,7 +45,7 @@ def _view(report: Record) -> Record:
     """What the page and the summary show, with the worst first."""
     covered = coverage.measure(report)
     dags: list[Record] = []
-    tests = [test | {"name": name} for name, test in numbered(report["tests"], "name").items()]
+    tests: list[Record] = [test | {"name": name} for name, test in numbered(report["tests"], "name").items()]
     broken = {run["dag_id"] for test in tests if test["outcome"] in ("failed", "error") for run in test["runs"]}
     *rows, total = coverage.rows(covered)[1:]
     for (dag_id, dag), row in zip(covered.items(), rows, strict=True):
