@@ -7,9 +7,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from dagtest.errors import DagtestError
-from dagtest.fixtures.exchange import Reply, Sent, as_text
+from dagtest.fixtures.exchange import Headers, Reply, Sent, as_text, charset, header, inflated
 from dagtest.results import Request
 from dagtest.sandbox.guard import Guard, note_effect, sending_http
+from dagtest.scrubbing.scrubber import Scrubber
 from dagtest.services.http.playback import Playback
 from dagtest.services.http.tidy import clean_request
 
@@ -39,8 +40,10 @@ class Call:
         self._caller.requests.append(self._listed)
         note_effect("http", _ACTIONS.get(clean.method, "send"), clean.url, method=clean.method)
 
-    def note_status(self, status: int) -> None:
+    def note_reply(self, status: int | None, headers: Any = (), body: bytes | bytearray = b"") -> None:
+        """`body` may still grow, as the client reads it."""
         self._listed.status = status
+        self._listed.read_reply = functools.partial(_readable, body, [*headers], self._guard.scrubber)
 
     def play(self, request: Sent) -> Reply | None:
         """The recorded reply, or None if the real request may go out."""
@@ -52,7 +55,7 @@ class Call:
             return stood_in  # The service has noted its own effect.
         self.note_request(request)
         if reply:
-            self._listed.status = None if reply.error else reply.status
+            self.note_reply(None if reply.error else reply.status, reply.headers, reply.body)
             return reply
         if not may_go_out:
             who, what = self._caller.name, f"{self._clean.method} {self._clean.url}"
@@ -64,10 +67,13 @@ class Call:
 
     def overhear(self, response: Any) -> Any:
         """Learn the tokens in a real reply that is not recorded. It may be endless, so only the client reads it."""
-        scrubber, room = self._guard.scrubber, _MOST_OVERHEARD
+        scrubber, room, heard = self._guard.scrubber, _MOST_OVERHEARD, bytearray()
+        self.note_reply(response.status, response.headers.items(), heard)
 
-        def hear(data: Any) -> Any:
+        def hear(data: Any, is_whole: bool = False) -> Any:
             nonlocal room
+            if isinstance(data, bytes) and data and (is_whole or len(heard) <= _MOST_OVERHEARD):
+                heard[0 if is_whole else len(heard) :] = data[: _MOST_OVERHEARD + 1]
             if isinstance(data, bytes) and (room := room - len(data)) >= 0:
                 scrubber.body(data, [], learn=True)
             return data
@@ -80,7 +86,7 @@ class Call:
             for piece in pieces:
                 start += piece if len(start) <= _MOST_OVERHEARD else b""
                 yield piece
-            hear(start)
+            hear(start, is_whole=True)
 
         def tapped(read: Any) -> Any:
             def call(*args: Any, **options: Any) -> Any:
@@ -98,7 +104,7 @@ class Call:
         if not self.is_recorded and getattr(response, "chunked", False) and hasattr(response, "_safe_read"):
             chunks, close = bytearray(), response.close
             response._safe_read = functools.partial(chunk, response._safe_read)
-            response.close = lambda: (hear(bytes(chunks)), close())
+            response.close = lambda: (hear(bytes(chunks), is_whole=True), close())
         if not self.is_recorded:
             scrubber.headers([*response.headers.items()], learn=True)
             hear(getattr(response, "_body", None))  # urllib3 may have read it already.
@@ -108,8 +114,17 @@ class Call:
         return response
 
     def record(self, request: Sent, reply: Reply) -> None:
-        self._listed.status = None if reply.error else reply.status
+        self.note_reply(None if reply.error else reply.status, reply.headers, reply.body)
         self._playback.record(request, reply)
+
+
+def _readable(body: bytes | bytearray, headers: Headers, scrubber: Scrubber) -> str:
+    """A reply's body for the report. A part of one cannot be scrubbed safely, so a download is left out."""
+    plain = inflated(bytes(body), header(headers, "content-encoding").lower()) or bytes(body)
+    length = "" if header(headers, "content-encoding") else header(headers, "content-length")
+    is_whole = len(plain) <= _MOST_OVERHEARD and not (length.isdecimal() and 0 < len(plain) < int(length))
+    text = as_text(scrubber.body(plain, headers), charset(headers)) if is_whole else None
+    return "[Not shown: it is binary, over 256 KiB or not read to its end.]" if text is None else text
 
 
 class OwnCall(Call):
@@ -120,9 +135,6 @@ class OwnCall(Call):
 
     def play(self, request: Sent) -> Reply | None:
         return self._stand_in(request)
-
-    def note_status(self, status: int) -> None:
-        pass
 
     def overhear(self, response: Any) -> Any:
         return response
