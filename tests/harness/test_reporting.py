@@ -144,7 +144,7 @@ def test_a_record_has_the_conf_groups_tries_and_names_of_instances(repo):
         ("failed", "ConnectionError: refusal 2 of REDACTED", "asking, time 2"),
         ("success", None, "asking, time 3"),
     ]
-    assert tasks["audit"]["reason"].startswith("It skipped itself.")
+    assert tasks["audit"]["reason"] == "It skipped itself. nothing to audit for REDACTED"
     assert "Zq7" not in json.dumps(run)
 
 

@@ -163,6 +163,7 @@ class Worker(ABC):
                 output = proceed()
                 self.overrides.after_work(result)
         except Exception as error:
+            result.skip_message = str(error) if is_a(error, "AirflowSkipException") else ""
             if self.task.stopped_by:  # The guard would stop each retry too.
                 raise AirflowFailException(str(error)) from error
             raise
