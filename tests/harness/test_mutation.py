@@ -175,7 +175,10 @@ def test_each_date_in_a_template_moves_by_a_day(repo):
 
 
 def test_assets_and_timeouts_change_what_runs(repo):
-    repo.dag("consumer", "from building import Asset, done, new_dag\nwith new_dag('consumer', [Asset('s3://a/b')]):\n    done()()")
+    repo.dag(
+        "consumer",
+        "from building import Asset, done, new_dag\nwith new_dag('consumer', [Asset('s3://a/b')]):\n    done()()",
+    )
     with new_dag(dagrun_timeout=timedelta(hours=1)) as dag:
         BashOperator(task_id="it", bash_command="sleep 60", execution_timeout=timedelta(seconds=9))
         done(outlets=[Asset("s3://a/b")])()

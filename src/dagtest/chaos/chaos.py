@@ -89,7 +89,8 @@ class Chaos:
         if fault.test:
             fix += f"\nThis test shows it, beside {item.nodeid}:\n{textwrap.indent(fault.test, '    ')}"
         names = [each.rpartition(".")[2] for each in fault.task_ids[-1:]]
-        file, line = project.relative(dag.fileloc), line_of(source_of(Path(dag.fileloc)), *names or [dag.dag_id])
+        path = Path(dag.fileloc).resolve()
+        file, line = project.relative(path), line_of(source_of(path), *names or [dag.dag_id])
         # Cut only after scrubbing, which would not know half a secret.
         cause = re.sub(r"(?m)^(.{300}).+", r"\1...", scrubber.text(fault.cause))
         finding = Finding(fault.name, file, line, cause, scrubber.text(fix), fault.dag_id)

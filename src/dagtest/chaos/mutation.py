@@ -69,7 +69,7 @@ class Mutation:
         with hear_dags.apply(hear), hear_tasks.apply(hear), swapped(session, intercept=intercept):
             yield
         for dag in used.values():
-            if Path(getattr(dag, "fileloc", "")).is_relative_to(session.project.dags):
+            if Path(getattr(dag, "fileloc", "/")).resolve().is_relative_to(session.project.dags):
                 self._dags.setdefault(dag.dag_id, dag)
                 self._tests[dag.dag_id][item] = None
 
