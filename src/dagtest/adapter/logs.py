@@ -13,6 +13,7 @@ from dagtest.tracebacks import own_traceback
 
 _FRAMEWORKS = r"(airflow|dagtest|sqlalchemy|fastapi|starlette|cadwyn\w*|pydantic)\."
 _CHATTY = re.compile(r"^(vcr|alembic)\.|secrets_masker")
+_RETURNED, _LONGEST_RESULT = "Done. Returned value was:", 100_000
 
 Destination = Callable[[bool], list[str] | None]
 """Gives the log of the task whose own code is running, if any. With True, also while Airflow works for that task."""
@@ -63,6 +64,8 @@ class _Handler(logging.Handler):
             message = record.getMessage()
         except (TypeError, ValueError):  # As in logging itself, a bad format fails no task.
             message = f"{record.msg} {record.args}"
+        if len(message) > _LONGEST_RESULT and message.startswith(_RETURNED):  # Scrubbing it would take long.
+            message = f"{_RETURNED} {len(message):,} characters, which are left out here."
         # "::" starts the marks at which Airflow's web pages fold a log.
         if not message.startswith("::") and not _CHATTY.search(record.name):
             if record.exc_info and record.exc_info[1]:

@@ -246,9 +246,11 @@ def _note_choice(result: TaskRun, ways: list[str], skip_others: Any, ti: Any, br
 
 def _detached(value: Any) -> Any:
     """A copy that the task cannot change, and that needs no database: a mapped task's results are read lazily."""
-    if is_a(value, "LazyXComSequence", "LazyXComSelectSequence"):
+    if (kind := type(value)) is dict:
+        return {key: _detached(item) for key, item in value.items()}
+    if kind in (list, tuple):
+        return kind(map(_detached, value))
+    if kind.__name__ in ("LazyXComSequence", "LazyXComSelectSequence"):
         with suppress(Exception):  # If they cannot be read, the task will find that out itself.
             return list(value[:])
-    if type(value) is dict:
-        return {key: _detached(item) for key, item in value.items()}
-    return type(value)(map(_detached, value)) if type(value) in (list, tuple) else value
+    return value

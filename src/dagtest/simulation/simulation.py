@@ -11,6 +11,7 @@ from typing import Any
 
 from dagtest.adapter.protocol import Executor, Scheduler
 from dagtest.adapter.tracked import FINISHED, UNDER_WAY, NewRun, TrackedRun, TrackedTask
+from dagtest.patching import swapped
 from dagtest.results import Span
 from dagtest.sandbox.time.clock import TICK
 from dagtest.sandbox.time.fibers import Fibers
@@ -111,6 +112,9 @@ class Simulation:
             self._start_runs()
         elif (wake := min(self._next_timer, self._fibers.next_wake)) < math.inf and not self._is_hopeless():
             self._clock.advance_to(wake)
+            if wake < self._next_timer:
+                with swapped(self._fibers, is_alone_until=self._is_alone_until):
+                    self._wake_fiber()
         else:
             self._explain_open_runs()
             return False
@@ -231,6 +235,14 @@ class Simulation:
             self._give_turn(task, lambda _: self._fibers.wake_next())
         else:
             self._fibers.wake_next()
+
+    def _is_alone_until(self, until: float) -> bool:
+        """All was quiet when it woke. Each hundredth sleep gives way all the same, so that the limits are seen."""
+        task = self._fibers.current and self._fibers.current.owner.task
+        if not task or self._fibers.fatal or self._next_timer <= until or self._scheduler.has_changes():
+            return False
+        task.waits += (goes_on := task.waits % 100 != 0)
+        return goes_on
 
     def _give_turn(self, task: TrackedTask, turn: Callable[[TrackedTask], object]) -> None:
         self._last, before = task, (task.state, task.since)

@@ -24,7 +24,7 @@ from dagtest.adapter.v3 import api, deadlines
 from dagtest.adapter.v3.channel import BUNDLE, SUPERVISOR, TASK_RUNNER, IdleChannel, supervisor_class
 from dagtest.adapter.v3.shortcuts import Shortcuts
 from dagtest.adapter.worker import Worker, Workers
-from dagtest.patching import Patch, PatchGroup, mends, swapped
+from dagtest.patching import Patch, PatchGroup, mends, speeds_up, swapped
 from dagtest.sandbox.time.fibers import Killed
 from dagtest.versions import since
 
@@ -59,6 +59,22 @@ def _finalize(_: Workers, finalize: Any, ti: Any, state: Any, context: Any, log:
         finalize(ti, state, context, log, error)
     except Exception as late:  # The task's outcome stands, as on a worker.
         log.error(f"Airflow failed after the task had ended: {late!r}")
+
+
+_MASKER = "airflow.sdk.{}secrets_masker:SecretsMasker.redact".format
+_UNMASKED = Patch(
+    {(3,): _MASKER("execution_time."), (3, 1): _MASKER("_shared.")},
+    "It reads every value in a task's arguments.",
+    lambda _: lambda masker, item, *_, **__: item,
+    is_shortcut=True,
+)
+
+
+@speeds_up(f"{TASK_RUNNER}:_serialize_rendered_fields", _DURING_A_RUN)
+def _serialize_fields(_: Workers, serialize: Any, task: Any) -> Any:
+    """It hides secrets for the web pages, and here there are none."""
+    with _UNMASKED.apply():
+        return serialize(task)
 
 
 @mends(f"{SUPERVISOR}:InProcessSupervisorComms.send")

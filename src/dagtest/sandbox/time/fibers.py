@@ -79,6 +79,8 @@ class Fibers:
         self.turn = 0
         self.fatal: BaseException | None = None
         """What must end the whole run, although Airflow catches everything that a task raises."""
+        self.is_alone_until: Callable[[float], bool] = lambda until: False
+        """Whether nothing else happens before that, so that the fiber that runs can sleep without giving way."""
         self._greenlet = getcurrent()
         self._sleeping: list[tuple[float, int, Fiber]] = []
         self._arrivals = itertools.count()
@@ -138,6 +140,14 @@ class Fibers:
             self.clock.advance_to(until)
             return
         fiber.sleeps += 1
+        if (
+            until < min(fiber.alarm, fiber.stopped_at, self.next_wake)
+            and not fiber.killed
+            and self.is_alone_until(until)
+        ):
+            self.turn += 1
+            self.clock.advance_to(until)
+            self.interrupt_if_due(fiber)
         while self.clock.seconds < until:
             was_killed = fiber.killed
             heapq.heappush(self._sleeping, (min(until, fiber.alarm, fiber.stopped_at), next(self._arrivals), fiber))
