@@ -154,11 +154,16 @@ class Worker(ABC):
             (_note_decision if is_a(operator, *SHORT_CIRCUITS) else _note_choice).apply(result, ways, to=operator)
         try:
             with self.dag_code(can_stop=True):
-                if result.stubbed and not self.overrides.only_feeds(result.task_id):
+                if (
+                    result.stubbed
+                    and not self.overrides.only_feeds(name := result.task_id)
+                    and name != self.overrides.idle
+                ):
                     self.workers.stubbed(operator, context)
                 output = proceed()
                 self.overrides.after_work(result)
         except Exception as error:
+            result.skip_message = str(error) if is_a(error, "AirflowSkipException") else ""
             if self.task.stopped_by:  # The guard would stop each retry too.
                 raise AirflowFailException(str(error)) from error
             raise
@@ -241,9 +246,11 @@ def _note_choice(result: TaskRun, ways: list[str], skip_others: Any, ti: Any, br
 
 def _detached(value: Any) -> Any:
     """A copy that the task cannot change, and that needs no database: a mapped task's results are read lazily."""
-    if is_a(value, "LazyXComSequence", "LazyXComSelectSequence"):
+    if (kind := type(value)) is dict:
+        return {key: _detached(item) for key, item in value.items()}
+    if kind in (list, tuple):
+        return kind(map(_detached, value))
+    if kind.__name__ in ("LazyXComSequence", "LazyXComSelectSequence"):
         with suppress(Exception):  # If they cannot be read, the task will find that out itself.
             return list(value[:])
-    if type(value) is dict:
-        return {key: _detached(item) for key, item in value.items()}
-    return type(value)(map(_detached, value)) if type(value) in (list, tuple) else value
+    return value
