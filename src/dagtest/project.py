@@ -62,7 +62,7 @@ class Project:
         root = root.resolve()
         mapped = dict(_mapped_folder(root, line) for line in _lines(settings.get("dagtest_paths")))
         dags, plugins, layout = _airflow_folders(root, settings.get("dagtest_dags"), mapped)
-        if not plugins.is_dir() and dags != root and (dags.parent / "plugins").is_dir():
+        if plugins == root / "plugins" and not plugins.is_dir() and dags != root and (dags.parent / "plugins").is_dir():
             plugins = dags.parent / "plugins"
         fixtures = (root / (settings.get("dagtest_fixtures") or "fixtures")).resolve()
         paths = settings.get("pythonpath") or []

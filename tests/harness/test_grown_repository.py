@@ -50,8 +50,10 @@ with make("etl"):
     @task
     def tidy():
         os.remove(os.path.join(os.path.dirname(__file__), "notes.txt"))
+    show = BashOperator(task_id="show", bash_command="echo {{ ti.xcom_pull('wait').day }}")
     wait = ExternalTaskSensor(task_id="wait", external_dag_id="elsewhere")
-    wait >> write_script() >> BashOperator(task_id="script", bash_command="made.sh") >> total(fetch()["rows"]) >> tidy()
+    wait >> show >> write_script() >> BashOperator(task_id="script", bash_command="made.sh") >> total(fetch()["rows"])
+    show >> tidy()
 """
 GROWN = {
     "shared/tools.py": TOOLS,
@@ -61,7 +63,10 @@ GROWN = {
     "flows/picky.py": HEAD + '{"prod": 1}[Variable.get("stage")]\n',
     "flows/private.py": HEAD + "import a_private_library\n",
     "plugins/script.py": "import requests\nrequests.get('http://login.invalid')\n",
-    **{f"flows/m{n}.py": HEAD + f'with make("m{n}", **moving()):\n    task(task_id="t")(lambda *_: 1)()\n' for n in range(3)},
+    **{
+        f"flows/m{n}.py": HEAD + f'with make("m{n}", **moving()):\n    task(task_id="t")(lambda *_: 1)()\n'
+        for n in range(3)
+    },
 }
 
 
@@ -105,7 +110,7 @@ def test_run_tests_stub_what_cannot_run_and_no_file_changes(initialised):
     assert {name: (root / name).read_text() for name in GROWN} == GROWN
     assert "GET https://placeholder.invalid/\n    'fetch': {'rows': 'placeholder'}," in test
     assert "tried to delete flows/notes.txt, and was stopped.\n    'tidy': None," in test
-    assert ["etl", "6", "3"] in [line.split()[:3] for line in output.splitlines()]
+    assert ["etl", "7", "4"] in [line.split()[:3] for line in output.splitlines()]
     assert yaml.safe_load((root / "fixtures/variables.yaml").read_text()) == {
         "acme_limits": {"rows": 1},
         "acme_shop_url": "https://placeholder.invalid",

@@ -14,6 +14,7 @@ from dagtest.adapter import templates
 from dagtest.adapter.checking import neutral_result
 from dagtest.adapter.lookups import Lookup
 from dagtest.adapter.names import is_a
+from dagtest.adapter.structure import ways_out
 from dagtest.checks.findings import MADE_UP
 from dagtest.checks.importing import environment
 from dagtest.checks.placeholders import Placeholders
@@ -32,7 +33,7 @@ from dagtest.simulation import stalls
 _SECONDS_FOR_A_RUN, _MOST_WAITS, _MOST_RUNS = 60, 200, 25
 _NEVER_RUN = {
     ("KubernetesPodOperator", "DockerOperator"): "It starts a pod or a container.",
-    ("ExternalTaskSensor", "SubDagOperator"): "It waits for another DAG.",
+    ("ExternalTaskSensor", "SubDagOperator", "TriggerDagRunOperator"): "It starts or waits for another DAG.",
 }
 _OWN_CODE = ("PythonOperator", "BashOperator", "BaseSQLOperator")  # Where one task's failure says nothing of another's.
 
@@ -68,75 +69,63 @@ def _try(session: Session, trial: Trial) -> None:
 
     def stub(task: Any, reason: str) -> None:
         reason = " ".join(re.sub(r"[\0-\x1f\ud800-\udfff]", " ", session.scrubber.text(reason)).split())
-        trial.stubs.setdefault(
-            task.task_id, (neutral_result(task, MADE_UP), reason.replace(f"{session.project.root}/", ""))
-        )
+        reason = reason.replace(f"{session.project.root}/", "")
+        trial.stubs.setdefault(task.task_id, (neutral_result(task, MADE_UP), reason))
 
     for task in dag.tasks:
         for reason in (reason for kinds, reason in _NEVER_RUN.items() if is_a(task, *kinds)):
             stub(task, reason)
-        if getattr(task, "trigger_dag_id", None):
-            stub(task, "It triggers another DAG.")
-        if re.search(r"\b(random|randint|choice)\b", text := templates.work_as_text(task)) and (
-            neutral_result(task, "") or "raise" in text
-        ):
+        text = templates.work_as_text(task)
+        if re.search(r"\b(random|randint|choice)\b", text) and (ways_out(task) or "raise" in text):
             stub(task, "How it ends is left to chance.")
-    for number in range(_MOST_RUNS + 3):
-        faults, missing, trial.failure = _run(session, trial)
+    for number in range(_MOST_RUNS + 5):
+        faults, missing = _run(session, trial)
         if (greens := 0 if trial.failure else greens + 1) == 2:  # The second shows that the first left nothing behind.
             return
-        if missing:
+        before = trial.stubs.copy()
+        for each in missing:
             asked = Placeholders(closure(Path(dag.fileloc), session.project.import_roots))
-            for each in missing:
-                kind = session.sandbox.lookups.wanted_types.get(each.key, "")
-                trial.learned[each] = (
-                    asked.variable(each.key) if each.kind == "variable" else asked.connection(each.key, kind)
-                )
-            continue
-        before = len(trial.stubs)
-        for task_id, reason in faults.items():
-            stub(task := dag.task_dict[task_id], reason)
+            kind = session.sandbox.lookups.wanted_types.get(key := each.key, "")
+            trial.learned[each] = asked.variable(key) if each.kind == "variable" else asked.connection(key, kind)
+        for task_id, reason in () if missing else faults.items():
+            task, earlier = dag.task_dict[task_id], trial.stubs.copy()
+            # Templates render even for a stub, and may take a key from a stub upstream.
+            for key in re.findall(r"^UndefinedError: '(?:None|dict object)' has no attribute '(\w+)'", reason):
+                for name in task.get_flat_relative_ids(upstream=True) & before.keys():
+                    if not isinstance((old := trial.stubs[name])[0], list | bool):
+                        trial.stubs[name] = (old[0] or {}) | {key: MADE_UP}, old[1]
+            if trial.stubs == earlier:
+                stub(task, reason)
             if not is_a(task, *_OWN_CODE) and "was stopped" in reason:
                 for other in (each for each in dag.tasks if each.operator_name == task.operator_name):
                     stub(other, f"As for {task_id}: {reason}")
             for other in task.get_flat_relatives(upstream=False) if number >= _MOST_RUNS else ():
                 stub(other, f"It was not tried. It comes after {task_id}.")
-        if trial.failure and len(trial.stubs) == before:
+        if trial.failure and not missing and trial.stubs == before:
             return
 
 
-def _run(session: Session, trial: Trial) -> tuple[dict[str, str], list[Lookup], str]:
-    """Why each task failed, what they asked for and did not get, and why the run failed."""
+def _run(session: Session, trial: Trial) -> tuple[dict[str, str], list[Lookup]]:
+    """Why each task failed, and what they asked for and did not get."""
     faulthandler.dump_traceback_later(_SECONDS_FOR_A_RUN, exit=True, file=2)
-    options, said = (
-        Options(stubs={name: value for name, (value, _) in trial.stubs.items()}, follow=False, check=False),
-        "",
-    )
+    stubs, said = {name: value for name, (value, _) in trial.stubs.items()}, ""
     try:
         with session.test(), laid_over(environment(trial.learned)):
-            session.run_dag(trial.dag_id, options)
+            session.run_dag(trial.dag_id, Options(stubs=stubs, follow=False, check=False))
     except (DagtestError, RunFailed) as error:
         said = str(error)
     tasks = [task for run in session.runs[:1] for task in run.tasks.values()]
     trial.ran = sum((not task.stubbed and task.state == "success") or task.ran for task in tasks)
     faults = {task.task_id: f"{type(task.error).__name__}: {task.error}" for task in tasks if task.state == "failed"}
-    missing = [each for each, value in session.asked.items() if value is None and each not in trial.learned]
     errors = " ".join([*faults.values(), said]).lower()
-    missing = [
-        each
-        for each in missing
-        if re.search(rf"{each.kind[:4]}.*[ '`\"]{re.escape(each.key.lower())}\b", errors)
-        and re.fullmatch(r"[^\W_][\w .-]*", each.key)
-    ]
+    unset = [each for each, value in session.asked.items() if value is None and re.fullmatch(r"[\w.-]+", each.key)]
+    missing = [each for each in unset if re.search(rf"{each.kind[:4]}.*\b{re.escape(each.key.lower())}\b", errors)]
     # The guard's own words say more than the error that a library makes of them, and a task may hide that error.
-    stopped = re.findall(
-        rf"task '([^'\[]+)[^']*' of DAG {re.escape(repr(trial.dag_id))}:? (.*(?:\n  [A-Z]+ .*)?)", said
-    )
-    faults |= {task_id: f"It {what}" for task_id, what in reversed(stopped) if task_id not in trial.stubs}
-    failure = next(iter(faults.values()), said) or "".join(
-        run.reason or "It fails." for run in session.runs if run.failed
-    )
-    return faults, missing, failure
+    stopped = re.findall(rf"task '([^'\[]+)[^']*' of DAG '{re.escape(trial.dag_id)}':? (.*(?:\n  [A-Z]+ .*)?)", said)
+    faults |= {task_id: f"It {what}" for task_id, what in reversed(stopped) if task_id not in stubs}
+    reasons = [*faults.values(), said, *(run.reason or "It fails." for run in session.runs if run.failed)]
+    trial.failure = next(filter(None, reasons), "")
+    return faults, [each for each in missing if each not in trial.learned]
 
 
 def main() -> None:

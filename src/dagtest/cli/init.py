@@ -80,31 +80,24 @@ def main(dags: Path | None, run: bool | None) -> int:
         steps.append(f"Mend {', '.join(failing)}. pytest fails until then.")
     if unchecked := sorted({f.file for f in result.files if not f.imported and (f.known or f.notes)} - {*failing}):
         steps.append(f"Make {len(unchecked)} more files import here, and run init again: {', '.join(unchecked[:5])}.")
-    steps += [
-        "Run `pytest`.",
-        f"Try `dagtest run {next(iter(structures), 'DAG_ID')}`, or start a DAG with `dagtest new NAME`.",
-    ]
+    dag_id = next(iter(structures), "DAG_ID")
+    steps += ["Run `pytest`.", f"Try `dagtest run {dag_id}`, or start a DAG with `dagtest new NAME`."]
     print("\nNext:", *(f"{number}. {step}" for number, step in enumerate(steps, 1)), sep="\n")
     print(*_table(trials) if trials else (), sep="\n")
     return 0
 
 
 def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project, Path, Repository]:
-    """Writes the settings. Gives the project, its folder of tests, its DAG code, and what else it says."""
+    """Writes the settings. Gives the project, its folder of tests, and what it says of its deployment."""
     found = Project.find(folder)
     project = found or Project.from_settings(folder, {})
     root, theirs = project.root, pytest_settings(project.root)
     texts = {path: source_of(path) for path in sources(root)}
-    test_files = {
-        path for path in texts if re.fullmatch(r"test_.*|.*_test", path.stem) and re.search(r"def test", texts[path])
-    }
-    outside_tests = [path for path in texts if "tests" not in path.relative_to(root).parts and path not in test_files]
-    dag_files = {path for path in outside_tests if _DEFINES_DAG.search(texts[path])}
-    # So too the files that make their DAGs with a helper of those.
-    makers = {path.stem for path in dag_files}
-    dag_files |= {
-        path for path in outside_tests if makers & {*re.findall(r"(?m)^from [\w.]*\b(\w+) import", texts[path])}
-    }
+    test_files = {path for path in texts if re.search(r"^test_|_test$", path.stem) and "def test" in texts[path]}
+    rest = [path for path in texts if "tests" not in path.relative_to(root).parts and path not in test_files]
+    dag_files = {path for path in rest if _DEFINES_DAG.search(texts[path])}
+    makers = {path.stem for path in dag_files}  # Other files may make their DAGs with a function from these.
+    dag_files |= {path for path in rest if makers & {*re.findall(r"(?m)^from [\w.]*\b(\w+) import", texts[path])}}
     if dags and not dags.is_dir():
         raise DagtestError(f"{dags} is not a folder.")
     if not dags and not found and dag_files:
@@ -121,40 +114,29 @@ def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project,
     repository = Repository(project)
     settings |= {name: each for name, each in repository.settings(_code(project), dag_files, steps).items() if each}
     if theirs is None:
-        elsewhere = {
-            path if any(path.parent in each.parents for each in dag_files) else path.parent for path in test_files
-        }
-        paths = [
-            "tests",
-            *sorted(project.relative(each) for each in elsewhere if not each.is_relative_to(root / "tests")),
-        ]
+        with_dags = {each for path in dag_files for each in path.parents}
+        places = {project.relative(path if path.parent in with_dags else path.parent) for path in test_files}
+        paths = ["tests", *sorted(each for each in places if each.split("/")[0] != "tests")]
         write(project, root / "pytest.ini", _ini("pytest", settings | {"testpaths": shlex.join(paths)}))
     elif new := {name: value for name, value in settings.items() if name not in given and value != "dags"}:
         write(project, root / OWN_FILE, _ini("dagtest", new))
     listed = (theirs or {}).get("testpaths", [])
     listed = listed.split() if isinstance(listed, str) else listed
-    tests = root / (
-        "tests" if "tests" in listed else next((each for each in listed if (root / each).is_dir()), "tests")
-    )
-    return Project.from_settings(root, pytest_settings(root) or {}), tests, repository
+    tests = "tests" if "tests" in listed else next((each for each in listed if (root / each).is_dir()), "tests")
+    return Project.from_settings(root, pytest_settings(root) or {}), root / tests, repository
 
 
 def _code(project: Project) -> list[Path]:
-    found = [
-        path for folder in (project.dags, project.plugins, project.root / "include") for path in sources(folder, _CODE)
-    ]
-    roots = [*project.import_roots, project.dags.parent]
-    found = [path for path in found if "tests" not in project.relative(path).split("/")]
-    return sorted(
-        {each.resolve() for path in found for each in (closure(path, roots) if path.suffix == ".py" else [path])}
-    )
+    """The DAG files and their templates, and what they import."""
+    folders, roots = (project.dags, project.plugins, project.root / "include"), project.import_roots
+    found = {path for each in folders for path in sources(each, _CODE) if "/tests/" not in f"/{project.relative(path)}"}
+    imported = (each for path in found if path.suffix == ".py" for each in closure(path, [*roots, project.dags.parent]))
+    return sorted(found | {each.resolve() for each in imported})
 
 
 def _ini(section: str, settings: dict[str, Any]) -> str:
-    texts = {
-        name: f" {each}" if isinstance(each, str) else "\n    ".join(["", *each]) for name, each in settings.items()
-    }
-    return "".join([f"[{section}]\n", *(f"{name} ={text}\n" for name, text in texts.items())])
+    texts = (f" {each}" if isinstance(each, str) else "\n    ".join(["", *each]) for each in settings.values())
+    return "".join([f"[{section}]\n", *map("{} ={}\n".format, settings, texts)])
 
 
 def _write_fixtures(
@@ -174,15 +156,12 @@ def _write_fixtures(
     spelled = {each.env_name: each for each in sorted(values)}
     for each, value in repository.values():
         each = spelled.setdefault(each.env_name, each)
-        values[each] = merged(
-            value, values.get(each) or (asked.connection(each.key) if each.kind == "connection" else None)
-        )
+        blank = asked.connection(each.key) if each.kind == "connection" else None
+        values[each] = merged(value, values.get(each) or blank)
     values = {each: values[each] for name, each in spelled.items() if name not in known and "=" not in each.key}
     for kind in ("variable", "connection"):
-        path, needed = (
-            _fixture_file(project, kind),
-            [each.key for each in values if each.kind == kind and values[each] is not None],
-        )
+        path = _fixture_file(project, kind)
+        needed = [each.key for each in values if each.kind == kind and values[each] is not None]
         if kind in new:
             write(project, path, _fixture_text(values, kind))
             steps += [f"Replace the placeholders in {project.relative(path)}."] if needed else []
@@ -211,9 +190,8 @@ def _write_run_tests(
     project: Project, tests: Path, trials: list[Trial], new: list[str], values: dict[Lookup, Any]
 ) -> None:
     """What the tasks looked up goes in a fixture file that init has just made, and else in the test."""
-    uses = Counter(
-        [*(module_name(each.dag_id) for each in trials), *(path.stem[5:-4] for path in sources(tests, ("_run.py",)))]
-    )
+    uses = Counter(module_name(each.dag_id) for each in trials)
+    uses.update(path.stem[5:-4] for path in sources(tests, ("_run.py",)))
     for trial in (each for each in trials if not each.failure):
         given: dict[str, dict[str, Any]] = {}
         for each, value in trial.learned.items():
