@@ -92,6 +92,7 @@ FAULTY = {
     "in_an_else": (template("{% if dag_run.conf.a %}{% else %}{{ nope }}{% endif %}"), "template", 2, "'nope'"),
     "as_a_default": (template("{{ dag_run.conf.get('a', nope) }}"), "template", 2, "'nope'"),
     "script": (template("./load.sh"), "template", 2, "end it with a space"),
+    "script_that_upstream_only_runs": (dag('bash("sh a.sh ", "a") >> bash("a.sh")'), "template", 2, "with a space"),
     "in_a_script": (template("bad.sh"), "template", None, "'nope'"),
     "in_arguments": (dag('task(lambda x: x, task_id="t")({"a": ["{{ nope }}"]})'), "template", 2, "op_args"),
     "in_a_mapped_task": (

@@ -46,7 +46,8 @@ with make("etl"):
         return requests.get(setting("shop_url")).json()
     @task
     def total(rows):
-        return len(rows) + len(setting("unit"))
+        from airflow.providers.http.hooks.http import HttpHook
+        return len(rows) + len(setting("unit")) + len(HttpHook.get_connection("till".upper()).host)
     @task
     def tidy():
         os.remove(os.path.join(os.path.dirname(__file__), "notes.txt"))
@@ -111,6 +112,7 @@ def test_run_tests_stub_what_cannot_run_and_no_file_changes(initialised):
     assert "GET https://placeholder.invalid/\n    'fetch': {'rows': 'placeholder'}," in test
     assert "tried to delete flows/notes.txt, and was stopped.\n    'tidy': None," in test
     assert ["etl", "7", "4"] in [line.split()[:3] for line in output.splitlines()]
+    assert yaml.safe_load((root / "fixtures/connections.yaml").read_text())["TILL"]["conn_type"] == "http"
     assert yaml.safe_load((root / "fixtures/variables.yaml").read_text()) == {
         "acme_limits": {"rows": 1},
         "acme_shop_url": "https://placeholder.invalid",

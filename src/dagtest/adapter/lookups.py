@@ -112,10 +112,9 @@ class Lookups:
         """A file must be parsed again when a connection that it read changes."""
         self._note(lookup := Lookup("connection", str(conn_id)))
         for frame, _ in traceback.walk_stack(None) if lookup.env_name not in os.environ else ():
-            if frame.f_code.co_name == "get_connection" and (
-                kind := getattr(frame.f_locals.get("cls"), "conn_type", 0)
-            ):
-                self.wanted_types[lookup.key] = str(kind)
+            hook = frame.f_locals.get("cls") if frame.f_code.co_name == "get_connection" else None
+            if isinstance(kind := getattr(hook, "conn_type", None), str):
+                self.wanted_types[lookup.key] = kind
         return (value := get(backend, to_environ(conn_id.upper()), *args, **options)) and from_environ(value)
 
 

@@ -49,12 +49,9 @@ def work_as_text(task: Any) -> str:
     if inspect.isfunction(function := getattr(task, "python_callable", given.get("python_callable"))):
         with suppress(OSError, ValueError):
             names = inspect.getclosurevars(function)
-            for each in (function, *names.globals.values(), *names.nonlocals.values()):
-                parts += (
-                    [inspect.getsource(each)]
-                    if inspect.isfunction(each)
-                    else [str(each)] * isinstance(each, str | Path)
-                )
+            used = [function, *names.globals.values(), *names.nonlocals.values()]
+            parts += [str(each) for each in used if isinstance(each, str | Path)]
+            parts += map(inspect.getsource, filter(inspect.isfunction, used))
     return "\n".join(parts)
 
 

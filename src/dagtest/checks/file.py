@@ -124,12 +124,8 @@ class FileCheck:
         elif isinstance(error, DagtestError) and text.startswith("parsing "):
             self._add_violation(text, line, origin)
         elif isinstance(error, SystemExit):
-            self._add(
-                "exit",
-                line,
-                f"Importing this file exits, with {error.code!r}.",
-                is_certain=not self._result.guessed and "environ" not in self._source,
-            )
+            is_certain = not self._result.guessed and "environ" not in self._source
+            self._add("exit", line, f"Importing this file exits, with {error.code!r}.", is_certain=is_certain)
         elif any(is_a(each, "AirflowTaskTimeout") for each in _chain(error)):
             limit = self._airflow.import_timeout(self._path)
             self._add("hang", line, f"Importing this file timed out: it hangs for over {limit:g} s.")
@@ -182,10 +178,8 @@ class FileCheck:
         self._result.dags.append(facts := DagFacts(shape(dag, self._session.project), [*dag.task_group_dict]))
         facts.assets = assets(dag)
         # With a made-up number or JSON value, tasks and params may be missing that the real one would give.
-        trusted = all(
-            each.kind == "connection" or (isinstance(value, str) and MADE_UP in value)
-            for each, value in self._result.guessed.items()
-        )
+        guessed = (value for each, value in self._result.guessed.items() if each.kind == "variable")
+        trusted = all(isinstance(value, str) and MADE_UP in value for value in guessed)
         templates = TemplateCheck(dag, self._airflow)
         faults: dict[tuple[str, str, str], list[tuple[str, tuple[str, str]]]] = {}
         for task_id, task in [*dag.task_dict.items(), ("", dag)]:
@@ -233,10 +227,8 @@ class FileCheck:
                 if each in self._needed:
                     (result.variables if each.kind == "variable" else result.connections).add(each.key)
                 file = project.relative(project.fixtures / f"{each.kind}s.yaml")
-                unfit = " with a value that suits this file" * (each.env_name in fixture_env(project))
-                self._add(
-                    "note", line_of(self._source, each.key), f"The {each.kind} {each.key!r} is not in {file}{unfit}."
-                )
+                file += " with a value that suits this file" * (each.env_name in fixture_env(project))
+                self._add("note", line_of(self._source, each.key), f"The {each.kind} {each.key!r} is not in {file}.")
 
 
 def _operator_references(task: Any) -> Iterator[Reference]:

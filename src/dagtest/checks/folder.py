@@ -40,11 +40,9 @@ def _check(project: Project, progress: Progress, among: list[Path] | None) -> li
     pairs = [(a, b) if thorough_seed(Path(a.file).name) == 1 else (b, a) for a, b in both]
     files = [file for file, _ in pairs]
     # Each file comes with the plugins' findings, and one is enough.
-    of_plugins = [
-        (file, each) for file in files for each in file.findings if each.cause.startswith(f"Importing {each.origin} ")
-    ]
-    for file, each in of_plugins:
-        file.findings = [other for other in file.findings if other is not each or file is of_plugins[0][0]]
+    of_plugins = {one.entry for file in files[:1] for one in file.findings if f"Importing {one.origin} " in one.cause}
+    for file in files[1:]:
+        file.findings = [each for each in file.findings if each.entry not in of_plugins]
     sources = {file.file: source_of(project.root / file.file) for file in files}
     steady = [file for file, other in pairs if _compare(project, file, other)]
     # A set of two keeps its order under half of all seeds, so a file with sets gets more of them.

@@ -117,17 +117,14 @@ class Import:
 
 
 def environment(values: Values) -> dict[str, str]:
-    texts = {
-        each: value if isinstance(value, str) else json.dumps(value, default=str) for each, value in values.items()
-    }
-    return {each.env_name: to_environ(text) for each, text in texts.items()}
+    texts = (each if isinstance(each, str) else json.dumps(each, default=str) for each in values.values())
+    return {each.env_name: to_environ(text) for each, text in zip(values, texts, strict=True)}
 
 
 def own_frames(error: BaseException | None) -> list[tuple[str, int]]:
     """The files and lines of the project's code that led to `error`, outermost first."""
-    places = [
-        (frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__ if error else None)
-    ]
+    frames = traceback.walk_tb(error.__traceback__ if error else None)
+    places = [(frame.f_code.co_filename, line) for frame, line in frames]
     places += [(str(error.filename), error.lineno or 1)] if isinstance(error, SyntaxError) else []
     return [(file, line) for file, line in places if is_own_code(file) and Path(file).is_file()]
 

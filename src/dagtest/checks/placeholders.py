@@ -126,12 +126,7 @@ class Placeholders:
                 for key in (key for key in given if key.endswith("conn_id")):
                     own = key.removesuffix("conn_id").strip("_").rpartition("_")[2] or (hook and hook[1]) or ""
                     self._add_connection(given[key], node, connection_type(key, name) or own.lower())
-                if (
-                    hook
-                    and hook[1]
-                    and "conn_id" not in " ".join(given)
-                    and connection_type(name) in ("aws", "postgres")
-                ):
+                if not arguments and "conn_id" not in " ".join(given) and name.endswith(("S3Hook", "PostgresHook")):
                     self.connections.setdefault(f"{connection_type(name)}_default", {})
 
     def _names(self, node: ast.AST | None, lookup: ast.AST, depth: int = 0) -> Iterator[tuple[str, Any]]:
@@ -145,12 +140,10 @@ class Placeholders:
             called: Any = self._parents[function] if getattr(function, "name", "") == "__init__" else function
             default = dict(zip(parameters[::-1], declared.defaults[::-1], strict=False)).get(name)
             for call in self._calls[getattr(called, "name", "")]:
-                given = dict(zip(parameters, call.args, strict=False)) | {
-                    each.arg: each.value for each in call.keywords
-                }
-                yield from (
-                    (key, merged(shape, more)) for key, more in self._names(given.get(name, default), call, depth + 1)
-                )
+                given: dict[Any, ast.expr] = dict(zip(parameters, call.args, strict=False))
+                given |= {each.arg: each.value for each in call.keywords}
+                for key, more in self._names(given.get(name, default), call, depth + 1):
+                    yield key, merged(shape, more)
         elif text := _text(node) or self._constants.get((self._scopes[node][-1], name)):
             yield from [(text, shape)] * ("{{" not in text)
         elif name.isupper() and (None, name) in self._constants:  # From another module.

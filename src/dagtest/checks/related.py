@@ -15,11 +15,8 @@ _ASSET = re.compile(r"\b(?:Asset|Dataset)\([^)]*\)")
 
 def related_files(project: Project, paths: Sequence[Path]) -> list[Path]:
     """Those at and under `paths`, those that import them, and those with a DAG that they name or a like asset."""
-    sources = {
-        file: source_of(file)
-        for file in sorted(project.dags.rglob("*"))
-        if file.suffix in (".py", ".zip") and file.is_file()
-    }
+    files = filter(Path.is_file, sorted(project.dags.rglob("*")))
+    sources = {file: source_of(file) for file in files if file.suffix in (".py", ".zip")}
     asked = [file for file in sources if not {file.resolve(), *file.parents}.isdisjoint(paths)]
     text = "\n".join(map(sources.__getitem__, asked))
     names = {*re.findall(r"""(?<=["'])[\w.-]+(?=["'])|(?<=def )\w+""", text), *(file.stem for file in asked)}

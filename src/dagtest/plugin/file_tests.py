@@ -76,10 +76,8 @@ class FileTests:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         reports = [*terminalreporter.stats.get("failed", []), *terminalreporter.stats.get("passed", [])]
-        told = sorted(
-            {pair for each in reports for pair in getattr(each, "user_properties", []) if "dagtest_" in str(pair[0])}
-        )
-        for line in (line for name, line in told if name == "dagtest_mended"):
+        told = [pair for each in reports for pair in getattr(each, "user_properties", [])]
+        for line in sorted({line for name, line in told if name == "dagtest_mended"}):
             terminalreporter.line(line, green=True)
         if lines := [line for name, line in told if name == "dagtest_annotation"]:
             from dagtest.checks.findings import annotate
