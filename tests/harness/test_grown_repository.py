@@ -60,6 +60,7 @@ GROWN = {
     "shared/tools.py": TOOLS,
     "flows/etl.py": HEAD + ETL,
     "flows/notes.txt": "Mine",
+    "old/test_mocked.py": "import sys\nsys.modules['jinja2'] = None\ndef test_it(): pass\n",
     "flows/typo.py": HEAD + 'with make("typo"):\n    BashOperator(task_id="t", bash_command="{{ nope }}")\n',
     "flows/picky.py": HEAD + '{"prod": 1}[Variable.get("stage")]\n',
     "flows/private.py": HEAD + "import a_private_library\n",
@@ -100,6 +101,7 @@ def test_todays_findings_become_known_one_for_each_cause(initialised):
         "shared/tools.py: [unstable] Two parses differ in start_date.",
     ]
     assert output.count("[unstable]") == 1
+    assert "Run `pytest old` by itself" in output
     assert "The same cause is in 2 more: m1, m2" in output
 
 

@@ -116,13 +116,16 @@ def _run(session: Session, trial: Trial) -> tuple[dict[str, str], list[Lookup]]:
         said = str(error)
     tasks = [task for run in session.runs[:1] for task in run.tasks.values()]
     trial.ran = sum((not task.stubbed and task.state == "success") or task.ran for task in tasks)
-    faults = {task.task_id: f"{type(task.error).__name__}: {task.error}" for task in tasks if task.state == "failed"}
+    is_late = any("dagrun_timeout" in run.reason for run in session.runs)  # That skips a task that waits to retry.
+    failed = [task for task in tasks if task.state == "failed" or (is_late and task.ran and task.state == "skipped")]
+    last = {task.task_id: task.error or next((each.error for each in task.attempts), None) for task in failed}
+    faults = {name: f"{type(error).__name__}: {error}" if error else "It does not end." for name, error in last.items()}
     errors = " ".join([*faults.values(), said]).lower()
     unset = [each for each, value in session.asked.items() if value is None and re.fullmatch(r"[\w.-]+", each.key)]
     missing = [each for each in unset if re.search(rf"{each.kind[:4]}.*\b{re.escape(each.key.lower())}\b", errors)]
     # The guard's own words say more than the error that a library makes of them, and a task may hide that error.
     stopped = re.findall(rf"task '([^'\[]+)[^']*' of DAG '{re.escape(trial.dag_id)}':? (.*(?:\n  [A-Z]+ .*)?)", said)
-    faults |= {task_id: f"It {what}" for task_id, what in reversed(stopped) if task_id not in stubs}
+    faults |= {task_id: what for task_id, what in reversed(stopped) if task_id not in stubs}
     reasons = [*faults.values(), said, *(run.reason or "It fails." for run in session.runs if run.failed)]
     trial.failure = next(filter(None, reasons), "")
     return faults, [each for each in missing if each not in trial.learned]

@@ -20,7 +20,7 @@ from dagtest.checks.findings import source_of
 from dagtest.checks.placeholders import Placeholders, merged
 from dagtest.checks.trials import Trial, try_dags
 from dagtest.cli.check import show_progress
-from dagtest.cli.repository import Repository, sources
+from dagtest.cli.repository import Repository, hides_a_package, sources
 from dagtest.cli.scaffold import module_name, template, write, write_dag
 from dagtest.errors import DagtestError
 from dagtest.fixtures.values import fixture_env
@@ -115,8 +115,11 @@ def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project,
     settings |= {name: each for name, each in repository.settings(_code(project), dag_files, steps).items() if each}
     if theirs is None:
         with_dags = {each for path in dag_files for each in path.parents}
-        places = {project.relative(path if path.parent in with_dags else path.parent) for path in test_files}
-        paths = ["tests", *sorted(each for each in places if each.split("/")[0] != "tests")]
+        own = {path for path in test_files if not path.is_relative_to(root / "tests")}
+        apart = {path.parent for path in own if hides_a_package(path.parent)}
+        steps += [f"Run `pytest {project.relative(each)}` by itself: it hides an installed package." for each in apart]
+        places = {path if path.parent in with_dags else path.parent for path in own if path.parent not in apart}
+        paths = ["tests", *sorted(map(project.relative, places))]
         write(project, root / "pytest.ini", _ini("pytest", settings | {"testpaths": shlex.join(paths)}))
     elif new := {name: value for name, value in settings.items() if name not in given and value != "dags"}:
         write(project, root / OWN_FILE, _ini("dagtest", new))
@@ -203,6 +206,8 @@ def _write_run_tests(
         name = name[:200] + f"_{zlib.crc32(trial.dag_id.encode()):08x}" * (uses[name] > 1 or len(name) > 200)
         text = template("trial", dag_id=repr(trial.dag_id), stubs="".join(lines), values=more)
         write(project, tests / "runs" / f"test_{name}_run.py", text)
+    if tests.is_relative_to(project.dags):
+        write(project, tests / "runs" / ".airflowignore", "test_*\n")
     for kind in new:
         _fixture_file(project, kind).write_text(_fixture_text(values, kind), encoding="utf-8")
 

@@ -163,6 +163,13 @@ class Repository:
         return next((way for way in usual if isinstance(way, str)), ""), [way for way in usual if isinstance(way, Path)]
 
 
+def hides_a_package(folder: Path) -> bool:
+    """Whether collecting the tests in it would put a mock, or a file such as airflow.py, in a real package's place."""
+    files = [*folder.glob("*.py")]
+    is_on_path = folder / "__init__.py" not in files
+    return any("sys.modules[" in source_of(each) or (is_on_path and _is_installed(each.stem)) for each in files)
+
+
 def _fields_of_uri(uri: str) -> dict[str, Any]:
     kind = re.split(r"[+:]", uri)[0].replace("-", "_").replace("postgresql", "postgres")
     url = urlsplit("//" + uri.rpartition("@")[2].split("://", 2)[-1])
