@@ -16,7 +16,7 @@ from dagtest.adapter.snapshot import snapshot
 from dagtest.checks import FileResult, Finding, check_project, snapshots, waivers
 from dagtest.checks.findings import annotate
 from dagtest.checks.related import related_files
-from dagtest.cli.repository import Repository
+from dagtest.cli.repository import Repository, runs_plain_pytest
 from dagtest.project import KNOWN_FILE, Project
 
 HEAD = """\
@@ -101,7 +101,7 @@ def test_todays_findings_become_known_one_for_each_cause(initialised):
         "shared/tools.py: [unstable] Two parses differ in start_date.",
     ]
     assert output.count("[unstable]") == 1
-    assert "Run `pytest old` by itself" in output
+    assert "leaves out your tests in old." in output
     assert "The same cause is in 2 more: m1, m2" in output
 
 
@@ -263,6 +263,17 @@ def test_the_deployment_is_read_and_no_secret_is_copied(tmp_path, seed):
         "extra": extra,
     }
     assert (values["lake"]["extra"]["region_name"], values["country"]) == ("eu-west-1", "NO")
+
+
+@pytest.mark.any_airflow
+@pytest.mark.parametrize(
+    ("line", "is_plain"),
+    [("pytest", True), ("python -m pytest -q --cov dags", True), ("pytest a/b", False), ("pip install pytest", False)],
+)
+def test_tests_that_ci_runs_with_a_plain_pytest_are_known_as_such(tmp_path, line, is_plain):
+    write_files(tmp_path, {".github/workflows/ci.yml": f"steps:\n  - run: {line}\n"})
+
+    assert runs_plain_pytest(tmp_path) == is_plain
 
 
 def shaped(dag=(), task=(), sensor=(), edge=True):

@@ -20,7 +20,7 @@ from dagtest.checks.findings import source_of
 from dagtest.checks.placeholders import Placeholders, merged
 from dagtest.checks.trials import Trial, try_dags
 from dagtest.cli.check import show_progress
-from dagtest.cli.repository import Repository, hides_a_package, sources
+from dagtest.cli.repository import Repository, runs_plain_pytest, sources
 from dagtest.cli.scaffold import module_name, template, write, write_dag
 from dagtest.errors import DagtestError
 from dagtest.fixtures.values import fixture_env
@@ -116,10 +116,11 @@ def _settle(folder: Path, dags: Path | None, steps: list[str]) -> tuple[Project,
     if theirs is None:
         with_dags = {each for path in dag_files for each in path.parents}
         own = {path for path in test_files if not path.is_relative_to(root / "tests")}
-        apart = {path.parent for path in own if hides_a_package(path.parent)}
-        steps += [f"Run `pytest {project.relative(each)}` by itself: it hides an installed package." for each in apart]
-        places = {path if path.parent in with_dags else path.parent for path in own if path.parent not in apart}
-        paths = ["tests", *sorted(map(project.relative, places))]
+        # Those among the DAGs tend to need a network or mocks of their own. Nobody misses them unless CI runs them so.
+        kept = {path for path in own if not path.is_relative_to(project.dags) or runs_plain_pytest(root)}
+        if left := sorted({project.relative(path.parent) for path in own - kept}):
+            steps.append(f"A plain `pytest` leaves out your tests in {', '.join(left)}. Add them to testpaths.")
+        paths = ["tests", *sorted({project.relative(p if p.parent in with_dags else p.parent) for p in kept})]
         write(project, root / "pytest.ini", _ini("pytest", settings | {"testpaths": shlex.join(paths)}))
     elif new := {name: value for name, value in settings.items() if name not in given and value != "dags"}:
         write(project, root / OWN_FILE, _ini("dagtest", new))

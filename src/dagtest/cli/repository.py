@@ -163,11 +163,12 @@ class Repository:
         return next((way for way in usual if isinstance(way, str)), ""), [way for way in usual if isinstance(way, Path)]
 
 
-def hides_a_package(folder: Path) -> bool:
-    """Whether collecting the tests in it would put a mock, or a file such as airflow.py, in a real package's place."""
-    files = [*folder.glob("*.py")]
-    is_on_path = folder / "__init__.py" not in files
-    return any("sys.modules[" in source_of(each) or (is_on_path and _is_installed(each.stem)) for each in files)
+def runs_plain_pytest(root: Path) -> bool:
+    """Whether its CI or its scripts call pytest with no path."""
+    files = (
+        file for each in (".[gc]i*/**/*.y*ml", "*.y*ml", "*file", "*.sh") for file in root.glob(each) if file.is_file()
+    )
+    return any(re.search(rb"(?m)^(?!.*install).*\bpytest\b(?!.* [^-\s]*(/|test))", file.read_bytes()) for file in files)
 
 
 def _fields_of_uri(uri: str) -> dict[str, Any]:
