@@ -15,7 +15,16 @@ from pathlib import Path
 
 import stand_ins
 from processes import Failed, Workshop, medians
-from repos import failing_chain, graph, hour_of_pokes, hours_claim, mapped
+from repos import (
+    failing_chain,
+    graph,
+    hour_of_pokes,
+    hours_claim,
+    mapped,
+    reschedules,
+    variables_and_assets,
+    writing_graph,
+)
 
 PEERS = {"stock": "stock `dag.test()`", "box": "pytest-airflow-in-a-box"}
 SMALL = [graph(3)]
@@ -84,6 +93,40 @@ class Bench:
             times = base, few, lots = self.seconds(*(self.job("dagtest", [shape(size)]) for size in (3, 100, 1000)))
             each = (few - base) / 97, (lots - base) / 997
             row(name, *(f"{t:.2f} s" for t in times), *(f"{t * 1000:.1f} ms" for t in each), f"{each[1] / each[0]:.2f}")
+
+    def kinds(self):
+        table("The cost of one more, from 3 to 303", "Work", "Each", "In plain tasks")
+        kinds = {
+            "A plain task": lambda count: self.job("dagtest", [graph(count)]),
+            "A mapped instance": lambda count: self.job("dagtest", [mapped(count)]),
+            "A reschedule of a sensor": lambda count: self.job("dagtest", [reschedules(count)]),
+            "A task with a variable and an asset": lambda count: self.job("dagtest", [variables_and_assets(count)]),
+            "A whole run of 3 tasks": lambda count: self.job("dagtest", SMALL, tested=[0] * count),
+        }
+        times = self.seconds(*(job(count) for job in kinds.values() for count in (3, 303)))
+        each = [(lots - few) / 300 for few, lots in zip(times[::2], times[1::2], strict=True)]
+        for name, seconds in zip(kinds, each, strict=True):
+            row(name, f"{seconds * 1000:.1f} ms", f"{seconds / each[0]:.1f}")
+
+    def faults(self):
+        table("Chaos on 20 DAGs of 10 tasks", "Tasks", "Plain", "`--dagtest-chaos`", "Ratio")
+        works = {
+            "write nothing": many(20, 10),
+            "each write and have retries": [writing_graph(10, n) for n in range(20)],
+        }
+        for name, bodies in works.items():
+            plain, chaos = self.seconds(self.job("dagtest", bodies), self.job("dagtest", bodies, "--dagtest-chaos"))
+            row(name, f"{plain:.1f} s", f"{chaos:.1f} s", f"{chaos / plain:.1f}")
+        table("Mutation of a DAG of 10 tasks with one test", "Mutants", "Each", "The test, once warm", "Ratio")
+        mutated = self.job("dagtest", many(1, 10), "--dagtest-mutate")
+        said = subprocess.check_output(
+            [sys.executable, *mutated.command], cwd=mutated.folder, env=mutated.env, text=True
+        )
+        count = int(re.search(r"of (\d+) mutants", said)[1])
+        jobs = (self.job("dagtest", many(1, 10), tested=[0] * tests) for tests in (1, count + 1))
+        once, often, mutants = self.seconds(*jobs, mutated)
+        each, test = (mutants - once) / count, (often - once) / count
+        row(count, f"{each * 1000:.0f} ms", f"{test * 1000:.0f} ms", f"{each / test:.2f}")
 
     def repository(self):
         table("One DAG's test in a large repository", "Alone", "Among 500 DAGs", "Ratio")
@@ -183,7 +226,8 @@ def times_to_verdict(job, saves):
     return times
 
 
-SECTIONS = ["ratios", "growth", "repository", "memory", "special", "watch", "xdist", "span", "services"]
+SECTIONS = ["ratios", "kinds", "growth", "repository", "memory", "special", "watch", "xdist", "span", "services"]
+SECTIONS += ["faults"]
 
 
 def main():

@@ -99,6 +99,43 @@ def never():
 check(never(), None)"""
 
 
+def reschedules(count: int) -> str:
+    return f"""\
+@task.sensor(poke_interval=60, timeout={60 * count - 90}, mode="reschedule", soft_fail=True)
+def never():
+    return False
+
+never()
+check(1, 1)"""
+
+
+def variables_and_assets(tasks: int) -> str:
+    return f"""\
+from airflow.providers.common.compat.sdk import Asset, Variable
+
+@task(outlets=[Asset("s3://lake/marks")])
+def mark():
+    Variable.set("mark", "1")
+    return Variable.get("mark")
+
+for _ in range({tasks}):
+    mark()
+check(1, 1)"""
+
+
+def writing_graph(tasks: int, seed: int) -> str:
+    """As `graph`, with tasks that have retries and that each set a variable, so that chaos has all to try."""
+    return f"""\
+from airflow.providers.common.compat.sdk import Variable
+
+@task(retries=1)
+def add(*values, ti=None):
+    Variable.set(ti.task_id, str(sum(values)))
+    return (sum(values) + 1) % {MODULUS}
+
+{graph(tasks, seed)}"""
+
+
 def hours_claim(tool: str, runs: int) -> str:
     """That so many hourly runs succeed."""
     hour = "datetime(2025, 2, 1, tzinfo=UTC) + timedelta(hours={})".format

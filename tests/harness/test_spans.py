@@ -245,6 +245,20 @@ def test_a_run_of_a_backfill_can_be_cleared(run_backfill):
     assert (runs[0].state, runs[0].clear().state) == ("failed", "success")
 
 
+@pytest.mark.parametrize(("places", "states"), [(3, ["success"] * 3), (1, ["queued", "running"])])
+def test_clearing_a_run_frees_those_stuck_behind_it_if_it_gets_a_place(run_span, places, states):
+    broken = [True]
+    daily = {"schedule": "@daily", "catchup": True, "max_active_runs": places, "end_date": START + 2 * DAY}
+    dag = dag_of(lambda: 1 / (not broken), daily, depends_on_past=True)
+    first, *later = run_span(dag, START, START + 3 * DAY, check=False)
+    assert (first.state, {run.state for run in later}) == ("failed", {"running"})
+    broken.clear()
+
+    again = first.clear()
+
+    assert [run.state for run in (again, *again.triggered)] == states
+
+
 def test_a_file_that_reads_the_clock_is_parsed_for_each_run(repo):
     repo.dag(
         "dated",

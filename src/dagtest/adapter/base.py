@@ -17,6 +17,7 @@ from typing import Any
 from dagtest.adapter import logs
 from dagtest.adapter.dag_test import call_dag_test, catch_dag_test
 from dagtest.adapter.database import MetadataDatabase
+from dagtest.adapter.lazy_imports import LazyImports
 from dagtest.adapter.names import moved, moved_target
 from dagtest.adapter.protocol import ImportFile
 from dagtest.adapter.tracked import TrackedRun
@@ -49,6 +50,7 @@ class BaseAdapter:
         self._database, self._guard_parse = database, guard_parse
         self._import_file: ImportFile | None = None
         self._bagged: dict[int, weakref.ref[Any]] = {}
+        LazyImports()
         BaseAdapter._load_file.apply(self)
         catch_dag_test.apply_on_import(dag_test)
         _CRON_IN_WORDS.apply_on_import()

@@ -131,6 +131,11 @@ class RunMaking(Rows, ABC):
         self._add(run)
         self._clear(run, chosen or None)
 
+    def reopen(self, run: TrackedRun, state: str) -> None:
+        run.scheduler_dag = self.serialized(run.dag_id)
+        self._ask("UPDATE dag_run SET state = ? WHERE id = ?", [state, run.id])
+        self._add(run)
+
     def has_asset_events(self) -> bool:
         return any([self._touched.pop(table, None) for table in self._asset_queues])  # noqa: C419
 

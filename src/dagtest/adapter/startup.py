@@ -26,7 +26,7 @@ class Startup:
         sys.meta_path.insert(0, self)
         after_import("airflow", self._after_import)
         # Airflow's import makes a million objects that never die. Looking through them again and again is slow.
-        gc.set_threshold(30_000, 10, 5)
+        gc.set_threshold(500_000, 10, 5)
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> None:
         if name == "airflow":
@@ -76,7 +76,6 @@ class Startup:
 @functools.cache
 def settle_collector() -> None:
     """Once the imports are over, put what they made out of the garbage collector's sight, and let it work as usual."""
-    gc.collect(1)
     gc.freeze()
     gc.set_threshold(5_000, 5, 10)
 

@@ -78,6 +78,11 @@ class TrackedRun:
         """The run that started it, the one that started that, and so on."""
         return [self.parent, *self.parent.ancestors] if self.parent else []
 
+    def can_go_on_after(self, cleared: "TrackedRun") -> bool:
+        """Whether a span left it stuck, perhaps behind that run, and with no worker or trigger to lose."""
+        is_idle = all(task.state in (*FINISHED, None, "up_for_reschedule") for task in self.all_tasks())
+        return self.is_in_span and self.is_open and self.dag_id == cleared.dag_id and is_idle
+
     def renew_results(self) -> None:
         """Go on with copies, so that the results that the test holds stay as they are."""
         self.result = replace(_own_copy(self.result), reason="")

@@ -103,12 +103,16 @@ class Runner:
         self._own_ids, self._is_span = [run.dag_id] * run.is_own, run.is_in_span
         self._given_ids = {run.dag_id} if self.store.is_given(run.dag_id) else set()
         self._store([run.dag], None)
-        run.renew_results()
-        run.parent, run.state = None, "new"
-        with self._simulating(run.watched_until):
-            self._scheduler.clear(run, task_ids)
-            self._prepare(run)
-            self._simulation.submit(run)
+        stuck = {
+            each: each.state for each in self.store.latest.values() if each is not run and each.can_go_on_after(run)
+        }
+        with self._simulating(max(each.watched_until for each in (run, *stuck))):
+            for each in (run, *stuck):
+                each.renew_results()
+                each.parent, each.state = None if each is run else run, "new"
+                self._scheduler.reopen(each, stuck[each]) if each in stuck else self._scheduler.clear(run, task_ids)
+                self._prepare(each)
+                self._simulation.submit(each)
             self._drive()
         return [run]
 

@@ -7,7 +7,6 @@ from typing import Any
 from dagtest.adapter.base import BaseAdapter, refuse_nan
 from dagtest.adapter.protocol import Scheduler
 from dagtest.adapter.timetable import FIXED_DAY
-from dagtest.adapter.v2.lazy_flask import LazyFlask
 from dagtest.fixtures.values import Pool
 from dagtest.patching import after_import
 
@@ -17,7 +16,6 @@ class Airflow2(BaseAdapter):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        LazyFlask()
         after_import("airflow", _keep_connections_open)
 
     def sample_context(self, kind_of_run: str) -> dict[str, Any]:

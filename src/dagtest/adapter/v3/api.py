@@ -33,13 +33,13 @@ class Server:
         self._state = SimpleNamespace(dag_bag=None)
         self._answer: Callable[..., Any] = lambda _, serve: serve()
         self.fallbacks = 0
-        self._routes = Routes()
+        self.routes = Routes()
 
     def using(self, scheduler_bag: Any, answer: Callable[..., Any]) -> ExitStack:
         """`answer` is given each request, and a function that serves it."""
         from airflow.api_fastapi.common.dagbag import create_dag_bag
 
-        self._routes.find("PATCH", "/task-instances/")  # Every run needs these, so they are imported with the rest.
+        self.routes.find("PATCH", "/task-instances/")  # Every run needs these, so they are imported with the rest.
         undo = ExitStack()
         undo.enter_context(swapped(self._state, dag_bag=scheduler_bag if since(3, 1) else create_dag_bag()))
         undo.enter_context(swapped(self, _answer=answer))
@@ -78,7 +78,7 @@ class Server:
         from starlette.requests import Request
         from starlette.responses import Response
 
-        if not (found := self._routes.find(sent.method, sent.url.path)):
+        if not (found := self.routes.find(sent.method, sent.url.path)):
             raise NoShortcut
         route = found[0].analysed
         scope = {"type": "http", "method": sent.method, "path_params": found[1], "query_string": sent.url.query}

@@ -15,8 +15,9 @@ from airflow.utils.session import create_session
 
 from dagtest.adapter.database import stored_time
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
+from dagtest.adapter.v3.api import server
 from dagtest.adapter.worker import Workers
-from dagtest.patching import Patch
+from dagtest.patching import Patch, speeds_up
 from dagtest.versions import UNTESTED
 
 Reply = tuple[int, bytes, Any]
@@ -31,6 +32,13 @@ _SUCCEED = _answers_for("TaskInstanceOperations.succeed", "A plain success is on
 _PULL = _answers_for("XComOperations.get", "What a plain task has pushed is at hand.")
 _ITEM = _answers_for("XComOperations.get_sequence_item", "One request for them all serves a loop over mapped results.")
 _RENDERED = _answers_for("TaskInstanceOperations.set_rtif", "Rendered fields are stored only for the web pages.")
+
+
+@speeds_up({(3, 4): "airflow.api_fastapi.execution_api.routes.xcoms:_find_writer_id", UNTESTED: None})
+def _own_id(task: TrackedTask, find: Any, token: Any, **asked: Any) -> Any:
+    """It loads the task instance, only to see that it pushes its own XCom."""
+    own = {"dag_id": task.run.dag_id, "run_id": task.run.run_id, "task_id": task.task_id, "map_index": -1}
+    return token.id if token.id.int and own == {name: asked[name] for name in own} else find(token, **asked)
 
 
 class Shortcuts:
@@ -57,6 +65,9 @@ class Shortcuts:
     def answer(self, sent: Any, serve: Callable[[], Reply]) -> Reply:
         """To a request from a supervisor to the API server."""
         task = self._workers.current and self._workers.current.task
+        if task and sent.method == "POST" and task.is_plain and (xcoms := server().routes.module("xcoms")):
+            with _own_id.apply(task, to=xcoms):
+                return serve()
         if task and sent.method == "PATCH" and (task.is_plain or task.serialized.get_needs_expansion()):
             action = sent.url.path.rpartition("/")[2]
             if action == "run" and _START in self._open:

@@ -77,6 +77,15 @@ def _serialize_fields(_: Workers, serialize: Any, task: Any) -> Any:
         return serialize(task)
 
 
+@speeds_up({(3, 4): "airflow.ti_deps.dep_context:DepContext._dag_can_have_regions"}, _DURING_A_RUN)
+def _has_loops(_: Workers, search: Any, context: Any, ti: Any) -> bool:
+    """It searches the whole DAG each time that a task is judged."""
+    known = getattr(getattr(ti.task, "dag", None), "__dict__", {})
+    if "dagtest_has_loops" not in known:
+        known["dagtest_has_loops"] = search(context, ti)
+    return known["dagtest_has_loops"]
+
+
 @mends(f"{SUPERVISOR}:InProcessSupervisorComms.send")
 def _hear_message(workers: Workers, shortcuts: Shortcuts, send: Any, channel: Any, msg: Any) -> Any:
     """A killed worker can say no more, a DAG is stored only once a task asks for it, and results need the XComs."""
