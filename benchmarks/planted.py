@@ -128,7 +128,10 @@ def dag_source(seed, kinds):
         for at, statements in enumerate(chain):
             tries = rng.randint(0, 2) if retries is None else retries[at]
             body = "".join(f"\n        {re.sub(r'(?<![A-Z])N(?![A-Za-z])', name, each)}" for each in statements)
-            lines.append(f"    @task(retries={tries})\n    def {name}_{at}():{body}\n    {name}_{at} = {name}_{at}()")
+            luck = f", priority_weight={999 - 500 * at}" * (not is_joined)  # The test passes by luck.
+            lines.append(
+                f"    @task(retries={tries}{luck})\n    def {name}_{at}():{body}\n    {name}_{at} = {name}_{at}()"
+            )
             lines.extend(f"    {each} >> {name}_{at}" for each in above)
             above = [f"{name}_{at}"] if is_joined else above
         ends.append(f"{name}_{len(chain) - 1}")
@@ -193,7 +196,9 @@ def main():
     found, planted = findings_in(output), {(dag_id, fault) for dag_id, fault in faults.items() if fault}
     print(output)
     print(f"Found {len(found & planted)} of {len(planted)}:", dict(Counter(name for _, name in found & planted)))
-    print("Missed:", sorted(planted - found), "\nFalse alarms:", sorted(found - planted))
+    print("Missed:", sorted(planted - found))
+    print("Alarms on sound DAGs:", sorted(each for each in found if not faults[each[0]]))
+    print("Further findings on faulty DAGs:", sorted(each for each in found - planted if faults[each[0]]))
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ class Outcome:
     def with_results(self) -> Data:
         results: dict[str, Any] = defaultdict(list)
         for _, task in self.tasks():
-            results[f"state of {task.task_id!r}"].append({"state": task.state})
+            results[f"state of {task.task_id!r}"].append({"state": task.state, "tries": task.tries})
             results[f"result of {task.task_id!r}"] += [each.xcoms for each in task.instances or [task]]
         return {**self.data, **results}
 
