@@ -26,6 +26,15 @@ from helpers import *
 import hooks
 
 """
+HOOKS = """
+import sqlite3
+
+def is_new():
+    return False
+
+def fill(path):
+    sqlite3.connect(path).executescript("create table if not exists a (n); delete from a; insert into a values (1)")
+"""
 PILES_UP = "task(task_id='load')(lambda: append('rows', 1))()"
 WORK_THEN = "task(task_id='work')(lambda: 1)() >> task(task_id='last', trigger_rule={!r})(lambda: {})()".format
 # For each DAG: its tasks, the body of its test, and what chaos must find.
@@ -46,7 +55,11 @@ CASES = {
         {"not-idempotent", "unsafe-retry"},
     ),
     "in_a_span": (PILES_UP, "run_span(name, '2025-03-01', '2025-03-03')", {"not-idempotent"}),
-    "one_task": (PILES_UP.replace("'load'", "'load', retries=1"), "run_task(name, 'load')", {"unsafe-retry"}),
+    "one_task": (
+        PILES_UP.replace("'load'", "'load', retries=1"),
+        "run_task(name, 'load')",
+        {"unsafe-retry", "not-idempotent"},
+    ),
     "made_from_wrong_data": (
         f"{PILES_UP} >> task(task_id='copy')(lambda: (DATA / 'copy').write_text((DATA / 'rows').read_text()))()",
         "",
@@ -66,6 +79,12 @@ CASES = {
         "with mock.patch('hooks.is_new', side_effect=[1, 2]):\n    run_dag(name)",
         set(),
     ),
+    "mocked_with_a_counter": (
+        "task(task_id='load', retries=1)(lambda: (DATA / 'n').write_text(hooks.is_new()))()",
+        "numbers = iter('123')\nwith mock.patch('hooks.is_new', side_effect=lambda: next(numbers)):\n    run_dag(name)",
+        set(),
+    ),
+    "fills_sqlite": ("task(task_id='load', retries=1)(hooks.fill)(str(DATA / 'a.db'))", "", set()),
     "draws_numbers": ("[task(task_id=name)(lambda: random.randint(0, 1))() for name in 'abcd']", "", set()),
     "mails_on_failure": (WORK_THEN("one_failed", "send_email('a@example.com', 'Failed', '')"), "", set()),
     "mails_all_the_same": (WORK_THEN("all_done", "send_email('a@example.com', 'Done', '')"), "", {"hidden-failure"}),
@@ -89,7 +108,7 @@ def write_project(folder):
         body = textwrap.indent(f"name = {name!r}\n{test or 'run_dag(name)'}", "    ")
         tests.append(f"def test_{name}(run_dag, run_span, run_task):\n{body}\n")
     files = {
-        "dags/hooks.py": "def is_new():\n    return False\n",
+        "dags/hooks.py": HOOKS,
         "fixtures/variables.yaml": "api_token: hunter2hunter2",
     }
     write_files(folder, files | {"test_cases.py": "\n".join(tests)})
@@ -109,7 +128,7 @@ def test_it_finds_each_fault_and_nothing_else(judged):
 
     assert planted.findings_in(output) == {(dag_id, name) for dag_id, names in expected.items() for name in names}
     assert "FAIL: Chaos has " in output
-    assert re.search(r"\b26 passed, 1 xfailed", output)
+    assert re.search(r"\b28 passed, 1 xfailed", output)
 
 
 def test_a_finding_has_the_smallest_evidence(judged):
@@ -141,7 +160,6 @@ def test_what_it_cannot_judge_is_said(judged):
 def test_each_pasted_test_fails(judged):
     folder, *_, chaos = judged
     tests = [textwrap.dedent(each["fix"].split(":\n", 1)[1]) for each in chaos["findings"]]
-    tests = [test.replace("def test_", f"def test_{number}_") for number, test in enumerate(tests)]
     write_files(folder, {"pasted.py": "\n\n".join(["from unittest import mock\nfrom helpers import append", *tests])})
 
     _, output = run(folder, "pytest", "-q", "--tb=line", "pasted.py")

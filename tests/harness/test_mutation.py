@@ -135,6 +135,59 @@ def test_a_terminal_shows_progress(project):
     assert re.search(rb"mutant 2 of \d\d", os.read(terminal, 4096))
 
 
+FILES_DAG = """
+import multiprocessing, os, shutil, subprocess
+from datetime import datetime, timedelta
+from pathlib import Path
+from airflow.providers.common.compat.sdk import DAG, task
+
+ROOT = Path(__file__).parents[1]
+with DAG("files", start_date=datetime(2025, 1, 1), schedule=None, default_args={"retries": 0}) as dag:
+    @task
+    def take(day):
+        (child := multiprocessing.get_context("fork").Process(target=shutil.rmtree, args=[ROOT / "old"])).start()
+        child.join()
+        (ROOT / "out" / day).mkdir(parents=True)
+        subprocess.run(["mv", f"inbox/{day}", "out/latest"], cwd=ROOT, check=True)
+
+    @task(execution_timeout=timedelta(seconds=0.2))
+    def block():
+        os.read(os.pipe()[0], 1)
+
+    take("{{ ds }}"), block()
+"""
+FILES_TESTS = """
+from files import ROOT, dag
+from dagtest.plugin import replays
+
+replays.SPARE_SECONDS = 3
+
+def test_retries():
+    assert dag.default_args["retries"] == 0
+
+def test_warm_up(run_task):
+    run_task("files", "take", stubs={"take": None})
+
+def test_files(run_dag):
+    run = run_dag("files", logical_date="2025-03-02", check=False)
+    assert ((ROOT / "out/latest").read_text(), run["block"].state) == ("today", "failed")
+"""
+
+
+@any_airflow
+def test_no_file_changes_and_no_mutant_blocks(tmp_path):
+    files = {"inbox/2025-03-01": "yesterday", "inbox/2025-03-02": "today", "old/a/b": "kept", "pytest.ini": "[pytest]"}
+    write_files(tmp_path, files := files | {"dags/files.py": FILES_DAG, "test_it.py": FILES_TESTS})
+
+    code, output = run(tmp_path, "pytest", "-q", "-pno:cacheprovider", "--dagtest-mutate")
+
+    left = [path for path in tmp_path.rglob("*") if path.is_file() and path.suffix != ".pyc"]
+    assert {str(path.relative_to(tmp_path)): path.read_text() for path in left} == files
+    assert not (tmp_path / "out").exists()
+    assert (code, "3 passed" in output, "fails when it runs again" in output) == (0, True, False), output
+    assert {each.split()[-1] for each in survivors(output)} == {"depends_on_past", "max_active_runs"}
+
+
 def changes(dag, argument):
     return [(each.task_id, each.change) for each in mutants_of(dag) if each.argument == argument]
 
@@ -161,7 +214,9 @@ def test_no_mutant_is_made_that_would_behave_the_same():
 def test_each_date_in_a_template_moves_by_a_day(repo):
     macros = ["ds", "ds_nodash", "ts", "ts_nodash", "data_interval_start | ds", "dag_run.logical_date.day"]
     with new_dag(schedule="@daily") as dag:
-        task(task_id="it")(lambda dates: dates)({"ds": ["{{ 'ds' }} ds", *("{{ %s }}" % each for each in macros)]})  # noqa: UP031
+        task(task_id="it")(lambda dates: dates)(
+            {"ds": ["{{ 'ds' }} ds {# {{ ds }} #} {{ logical_date.hour }}", *(f"{{{{ {each} }}}}" for each in macros)]}
+        )
 
     def rendered(day):
         return repo.run(dag, logical_date=day)["it"].output["ds"]

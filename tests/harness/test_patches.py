@@ -34,6 +34,7 @@ for patch in all_patches():
     assert patch.reason.endswith("."), patch.target
     assert patch.is_open, f"The shortcut {patch.target} is closed"
     owner, name = patch.find()
+    assert sys.modules[module].__spec__, f"{module} is only an alias, of whose import a patch does not hear"
     read = lambda: inspect.getattr_static(owner, name, None) if name != "__class__" else type(owner)
     before = read()
     if patch.build:

@@ -8,13 +8,12 @@ sys.path.append(str(REPOSITORY / "benchmarks"))
 import planted
 
 DAG = """
-from airflow.providers.common.compat.sdk import DAG, task
-from airflow.providers.snowflake.hooks.snowflake import SnowflakeHook
+from airflow.providers.common.compat.sdk import DAG, BaseHook, task
 from helpers import *
 import pandas as pd
 
 def snow(text):
-    SnowflakeHook("snow").run(text, split_statements=True, autocommit=True)
+    BaseHook.get_hook("snow").run(text, split_statements=True, autocommit=True)
 
 with DAG({!r}, start_date=datetime(2025, 1, 1), schedule="@daily", catchup=False):
     @task(retries=1)
@@ -25,7 +24,7 @@ with DAG({!r}, start_date=datetime(2025, 1, 1), schedule="@daily", catchup=False
 FRAME = "pd.DataFrame({'n': random.sample([1, 2, 3], 3), 'at': now()}).to_parquet()"
 SOUND = {
     "serial": "sql('delete from facts; delete from dims; insert into dims (n) values (1); "
-    "insert into facts select id from dims')",
+    "insert into facts select id, id from dims')",
     "drawn": """sql("delete from facts; insert into facts values (nextval('numbers'))")""",
     "autoincrement": "snow('delete from dims; insert into dims (n, loaded) select 1, current_timestamp()')",
     "parquet": f"put('day.parquet', {FRAME})",
@@ -44,7 +43,7 @@ FIXTURES = {
     """,
     "fixtures/data/db/schema.sql": """
         create table dims (id serial primary key, n int, loaded timestamptz default now());
-        create table facts (dim_id int);
+        create table facts (dim_id int, dim int references dims);
         create sequence numbers;
         create function add_one() returns int as 'insert into facts values (7) returning 1' language sql;
     """,

@@ -1,6 +1,7 @@
 """Small changes to a parsed DAG. They are made in memory, and can be undone."""
 
 import copy
+import functools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -22,7 +23,10 @@ _A_DAY_EARLIER = {
     r"ts_nodash": f"(logical_date - {_DAY}).strftime('%Y%m%dT%H%M%S')",
     r"(dag_run\.)?(data_interval_(start|end)|logical_date|execution_date|run_after)": "({} - " + _DAY + ")",
 }
-_DATE_MACRO = re.compile(rf"""(?<![\w.'"|])(?<!\| )(?:{"|".join(_A_DAY_EARLIER)})\b(?!\s*=[^=]|['"])""")
+_DATE_MACRO = re.compile(
+    rf"""(?<![\w.'"|])(?<!\| )(?:{"|".join(_A_DAY_EARLIER)})\b(?!\s*=[^=]|['"]|\.(hour|minute|second)\b)"""
+)
+_JINJA = re.compile(r"(?s)\{#.*?#\}|\{%-? *raw.*?endraw|(?P<code>\{\{.*?\}\}|\{%.*?%\})")
 
 
 class Mutant(NamedTuple):
@@ -56,7 +60,9 @@ def mutants_of(dag: Any) -> Iterator[Mutant]:
     is_repeated = not is_a(timetable, "OnceTimetable", "ContinuousTimetable")
 
     def changed(task: Any, name: str, value: Any) -> Mutant:
-        old = getattr(old := getattr(task or dag, name), "value", old)
+        old = getattr(
+            old := arguments(task).get(name, getattr(task, name, None)) if task else getattr(dag, name), "value", old
+        )
         return Mutant(dag.dag_id, task and task.task_id, name, f"{old} -> {value}", value=value)
 
     if is_on_assets(dag):
@@ -87,12 +93,9 @@ def mutants_of(dag: Any) -> Iterator[Mutant]:
             is_repeated and not task.wait_for_downstream
         )
         yield from [changed(task, "execution_timeout", None)] * bool(task.execution_timeout)
-        if (
-            "timeout" in vars(task)
-            and is_a(task, "BaseSensorOperator")
-            and task.timeout < timedelta(days=7).total_seconds()
-        ):
-            yield changed(task, "timeout", 2 * task.timeout or 60)
+        timeout = arguments(task).get("timeout") if is_a(task, "BaseSensorOperator") else None
+        if isinstance(timeout, timedelta) or (timeout and timeout < timedelta(days=7).total_seconds()):
+            yield changed(task, "timeout", 2 * timeout)
         for field in task.template_fields:
             _shift_date(arguments(task).get(field), -1, macros := list[str]())
             for number, macro in enumerate(macros):
@@ -116,7 +119,11 @@ def mutate(dag: Any, mutant: Mutant) -> ExitStack:
     match mutant.kind:
         case "value":
             value = type(task.trigger_rule)(value) if mutant.argument == "trigger_rule" else value
+            if task and dag.default_args.get(mutant.argument, undo) == arguments(task).get(mutant.argument):
+                put(dag.default_args, mutant.argument, value)  # That is where it would be edited.
             put(arguments(task) if task else vars(dag), mutant.argument, value)
+        case "work" if function := vars(task).get("python_callable"):  # For a test that calls it. Runs leave it out.
+            put(vars(task), "python_callable", functools.wraps(function)(lambda *_, **__: None))
         case "edge" if below := dag.task_dict.get(value):
             for ids, other in ((task.downstream_task_ids, value), (below.upstream_task_ids, task.task_id)):
                 undo.callback(ids.update, ids & {other})
@@ -192,7 +199,7 @@ def _shift_date(value: Any, number: int, seen: list[str]) -> Any:
         return earlier.format(macro[0]) if len(seen) == number + 1 else macro[0]
 
     if type(value) is str:
-        return re.sub(r"(?s)\{\{.*?\}\}", lambda code: _DATE_MACRO.sub(shift, code[0]), value)
+        return _JINJA.sub(lambda part: _DATE_MACRO.sub(shift, part[0]) if part["code"] else part[0], value)
     if type(value) is dict:
         return {key: _shift_date(each, number, seen) for key, each in value.items()}
     return type(value)(_shift_date(each, number, seen) for each in value) if type(value) in (list, tuple) else value

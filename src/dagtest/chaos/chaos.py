@@ -90,7 +90,7 @@ class Chaos:
             fix += f"\nThis test shows it, beside {item.nodeid}:\n{textwrap.indent(fault.test, '    ')}"
         names = [each.rpartition(".")[2] for each in fault.task_ids[-1:]]
         path = Path(dag.fileloc).resolve()
-        file, line = project.relative(path), line_of(source_of(path), *names or [dag.dag_id])
+        file, line = project.relative(path), line_of(source_of(path), dag.dag_id, *names)
         # Cut only after scrubbing, which would not know half a secret.
         cause = re.sub(r"(?m)^(.{300}).+", r"\1...", scrubber.text(fault.cause))
         finding = Finding(fault.name, file, line, cause, scrubber.text(fix), fault.dag_id)
@@ -106,6 +106,8 @@ def _origin(item: pytest.Item, dag_id: str, call: Call) -> Origin:
         if frame.f_code is getattr(function, "__code__", None)
     )
     asked = {name: getattr(call.options, name) for name in _SIMPLE_OPTIONS}
+    if call.options.manual and call.options.logical_date == call.options.now:  # From `dag.test()`: the present.
+        asked |= {"logical_date": None, "now": None}
     asked |= {name: str(value) for name, value in asked.items() if isinstance(value, date)}
     given = [
         f"{name}={value!r}" for name, value in asked.items() if value != getattr(Options, name) and _is_plain(value)

@@ -6,14 +6,16 @@ import hashlib
 import io
 import json
 import re
+import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from dagtest.services.service import KEY_NAME, TableRows
+from dagtest.services.sql.database import quote
 
 Data = Mapping[str, Any]
 Row = dict[str, str]
@@ -55,7 +57,7 @@ def differences(before: Data, after: Data, control: Data) -> list[Difference]:
             for column in dict.fromkeys(column for row in (*old, *new) for column in row)
             if counted(old, [column]) == counted(again, [column])
             and column not in generated.get(name, ())
-            and not _holds_keys(name, column, zip((old, new), keys, strict=True))
+            and not _holds_keys(name, before.get(name), column, zip((old, new), keys, strict=True))
         ]
         if len(old) == len(again) and counted(old, columns) != counted(new, columns):
             found.append(Difference(name, columns, counted(old, columns), counted(new, columns), (new or old)[-1]))
@@ -104,9 +106,9 @@ def _is_table(data: Data, name: str) -> bool:
     return isinstance(data.get(name), TableRows)
 
 
-def _holds_keys(name: str, column: str, sides: Iterable[tuple[list[Row], set[str]]]) -> bool:
+def _holds_keys(name: str, table: Any, column: str, sides: Iterable[tuple[list[Row], set[str]]]) -> bool:
     """Whether it only points at generated keys, as a foreign key does."""
-    is_likely = name.startswith("result of ") or KEY_NAME.search(column)
+    is_likely = name.startswith("result of ") or KEY_NAME.search(column) or column in getattr(table, "foreign_keys", ())
     return bool(is_likely) and all(
         keys and {row.get(column, "") for row in rows} <= {*keys, "", "None"} for rows, keys in sides
     )
@@ -114,21 +116,28 @@ def _holds_keys(name: str, column: str, sides: Iterable[tuple[list[Row], set[str
 
 def _read(name: str, content: bytes) -> Any:
     """A file's records. One that is in no known form is a single value."""
-    with suppress(ImportError, OSError, EOFError, ValueError, csv.Error):
+    with suppress(ImportError, OSError, EOFError, ValueError, csv.Error, sqlite3.Error):
         if name.endswith(".gz"):  # Its header holds a time.
             return _read(name.removesuffix(".gz"), gzip.decompress(content))
         if content.startswith(b"PAR1"):
             import pyarrow.parquet
 
             return pyarrow.parquet.read_table(io.BytesIO(content)).to_pylist()
+        if content.startswith(b"SQLite format 3"):
+            with closing(sqlite3.connect(":memory:")) as database:
+                database.deserialize(content[:18] + b"\1\1" + content[20:])  # In memory it can have no WAL.
+                database.row_factory = sqlite3.Row
+                names = [name for [name] in database.execute("select name from sqlite_master where type = 'table'")]
+                tables = (each for each in names if each != "sqlite_sequence")
+                return {each: list(map(dict, database.execute(f"select * from {quote(each)}"))) for each in tables}
         lines = content.decode().splitlines()
         for documents in ([content], filter(None, lines)):
             with suppress(ValueError):
                 return [json.loads(each) for each in documents]
-        if name.endswith((".csv", ".tsv")) and len(lines) > 1:
+        if name.endswith((".csv", ".tsv")) and lines:
             header, *rows = csv.reader(lines, delimiter=max(",;\t|", key=lines[0].count))
-            if all(re.fullmatch(r"[^\W\d][\w ]*", cell) for cell in header) and header not in rows:
-                return [dict(zip(header, row, strict=False)) for row in rows] or lines
+            if rows and all(re.fullmatch(r"[^\W\d][\w ]*", cell) for cell in header) and header not in rows:
+                return [dict(zip(header, row, strict=False)) for row in rows]
             return [{f"column {at}": cell for at, cell in enumerate(row, 1)} for row in (header, *rows)]
         return [{"line": line} for line in lines]
     return {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()[:12]}

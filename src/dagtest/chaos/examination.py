@@ -18,9 +18,10 @@ from dagtest.results import Run, TaskRun
 
 _PASS_ON_FAILURE = ("all_success", "none_failed", "none_failed_min_one_success")
 _ROUTINE_CALLBACKS = ("on_execute_callback", "on_success_callback", "on_skipped_callback")
-_EDGE_TEST = """def test_{name}_has_its_place(load_dag):
+_EDGE_TEST = """def test_{name}_are_in_order(load_dag):
     related = load_dag({dag!r}).get_task({first!r}).get_flat_relative_ids
     assert {second!r} in related(upstream=False) | related(upstream=True)"""
+_SHOW_IT = "Add a last task that fails if any other does, or give the tasks (not the DAG) an on_failure_callback."
 SHOWN_DIFFERENCES = 3
 
 
@@ -47,7 +48,7 @@ class Examination:
     def faults(self) -> Iterator[Fault]:
         self._replay, self._delay = functools.cache(self.replay), 0.0
         self._own = {run.dag_id: run for run in self.usual.runs}
-        if self.kind != "task" and any(self._may_write(task) for _, task in self.usual.tasks()):
+        if any(self._may_write(task) for _, task in self.usual.tasks()):
             yield from self._clear()
         for dag_id, run in self._own.items():
             yield from self._retry(dag_id)
@@ -59,7 +60,7 @@ class Examination:
     def _clear(self) -> Iterator[Fault]:
         dag_id = self.usual.runs[-1].dag_id
         outcome, found = self._try(Trial(clear=True))
-        then = "run.clear()"
+        then = "{again}" if self.kind == "task" else "run.clear()"
         yield from self._failures("not-idempotent", outcome, "when the run is cleared and runs again", "", then)
         yield from self._sent_twice(outcome, "when the run is cleared")
         changers = self._replay(Trial(clear=True, trace=True)).changers if found else {}
@@ -67,21 +68,33 @@ class Examination:
         for each in found:
             writers = (task for name in changers if each.name in (name, pattern_of(name)) for task in changers[name])
             by_tasks.setdefault(tuple(dict.fromkeys(writers)), []).append(each)
+        mocked = {task_id for mock, users in self.usual.mock_users.items() if mock for task_id in users}
         for tasks, own in by_tasks.items():
+            sources = sorted(each for _, task_id in tasks for each in self._with_upstream(task_id))
+            if answered := next((each for each in sources if each in mocked), None):
+                why = f"task {answered!r} calls a mock whose answers may change"
+                yield Fault("note", dag_id, (), f"DAG {dag_id!r} was not examined when the run is cleared: {why}")
             # What is made from wrong data is wrong too, and no fault of its own.
-            if not any(self._leads_to(other, tasks[0]) for others in by_tasks for other in others[:1] if tasks):
+            elif not any(self._leads_to(other, tasks[0]) for others in by_tasks for other in others[:1] if tasks):
                 owner = tasks[0][0] if tasks else dag_id
                 names = tuple(task_id for each, task_id in tasks if each == owner)
                 cause = f"{_who(owner, names)} other data when the run is cleared and runs again:{_listed(own)}"
                 rows = _rows_call(own[0])
                 test = self.origin.test_of(
-                    f"test_{owner}_can_run_twice", "", f"once = {rows}", then, f"assert {rows} == once"
+                    f"test_{'_'.join([owner, *names])}_can_run_twice",
+                    "",
+                    f"once = {rows}",
+                    then,
+                    f"assert {rows} == once",
                 )
                 yield Fault("not-idempotent", owner, names, cause, test=test)
 
     def _retry(self, dag_id: str) -> Iterator[Fault]:
         task_ids = self._tasks_of(
-            dag_id, lambda task, operator: task.ran and operator.retries and self._may_write(task)
+            dag_id,
+            lambda task, operator: (
+                task.ran and operator.retries and self._may_write(task) and not self.usual.gets_changing_answers(task)
+            ),
         )
         if len(task_ids) > 1:  # Most are sound, which one run can show.
             outcome, found = self._try(Trial(fail_once=tuple(self._key(dag_id, each) for each in task_ids)))
@@ -90,7 +103,7 @@ class Examination:
                 return
         for task_id in task_ids:
             outcome, found = self._try(Trial(fail_once=(key := self._key(dag_id, task_id),)))
-            when, fail = "when it fails after its work and is retried", f"fail={{{key!r}: [after_work(OSError())]}}"
+            when, fail = "when a try that did its work is retried", f"fail={{{key!r}: [after_work(OSError())]}}"
             yield from self._failures("unsafe-retry", outcome, when, fail)
             yield from self._sent_twice(outcome, "when it is retried")
             if found:
@@ -99,7 +112,7 @@ class Examination:
                 claim = (
                     f"assert {rows}.count({row}) == {before[row]}" if row else f"assert len({rows}) == {before[row]}"
                 )
-                test = self.origin.test_of(f"test_{task_id}_can_be_retried", fail, claim)
+                test = self.origin.test_of(f"test_{dag_id}_{task_id}_can_be_retried", fail, claim)
                 cause = f"{_who(dag_id, (task_id,))} other data {when}:{_listed(found)}"
                 yield Fault("unsafe-retry", dag_id, (task_id,), cause, test=test)
 
@@ -133,9 +146,9 @@ class Examination:
                 cause += f"\n  It goes on with {', '.join(went_on[:3])}." * bool(went_on)
                 options = f"fail={{{key!r}: OSError()}}, check=False"
                 test = self.origin.test_of(
-                    f"test_a_failure_of_{task_id}_shows", options, "assert run.state == 'failed'"
+                    f"test_{run.dag_id}_fails_with_{task_id}", options, "assert run.state == 'failed'"
                 )
-                yield Fault("hidden-failure", run.dag_id, (task_id,), cause, test=test)
+                yield Fault("hidden-failure", run.dag_id, (task_id,), cause, _SHOW_IT, test)
 
     def _reorder(self, run: Run, orders: Orders) -> Iterator[Fault]:
         dag, usual = self.dags[run.dag_id], orders.usual
@@ -165,7 +178,12 @@ class Examination:
                 cause = f"Tasks {first!r} and {second!r} of DAG {run.dag_id!r} have no edge between them, "
                 cause += f"and the run ends otherwise if {second!r} starts first:{evidence(bad)}"
                 fix = f"Put an edge between them. `{first} >> {second}` keeps what the test saw."
-                test = _EDGE_TEST.format(dag=run.dag_id, first=first, second=second, name=re.sub(r"\W", "_", second))
+                test = _EDGE_TEST.format(
+                    dag=run.dag_id,
+                    first=first,
+                    second=second,
+                    name=re.sub(r"\W", "_", f"{run.dag_id}_{first}_and_{second}"),
+                )
                 yield Fault("missing-dependency", run.dag_id, (first, second), cause, fix, test)
 
     def _try(self, trial: Trial) -> tuple[Outcome, list[Difference]]:
@@ -197,7 +215,7 @@ class Examination:
             if is_own and operator and not is_a(operator, "BaseSensorOperator") and self._replay(Trial()).is_success:
                 error = f"{type(task.error).__name__}: {task.error}".splitlines()[0]
                 cause = f"Task {task.task_id!r} of DAG {run.dag_id!r} fails {when}:\n  {error}"
-                test = self.origin.test_of(f"test_{task.task_id}_can_run_twice", options, *then)
+                test = self.origin.test_of(f"test_{run.dag_id}_{task.task_id}_{name}", options, *then)
                 yield Fault(name, run.dag_id, (task.task_id,), cause, test=test)
                 return
         if not outcome.is_success:
@@ -225,6 +243,10 @@ class Examination:
         dag = self.dags[dag_id]
         done = (task for _, task in self.usual.tasks(dag_id) if task.state == "success" and _works(dag, task.task_id))
         return list(dict.fromkeys(task.task_id for task in done if is_wanted(task, dag.task_dict[task.task_id])))
+
+    def _with_upstream(self, task_id: str) -> set[str]:
+        tasks = (dag.task_dict[task_id] for dag in self.dags.values() if task_id in dag.task_dict)
+        return {task_id}.union(*(task.get_flat_relative_ids(upstream=True) for task in tasks))
 
     def _key(self, dag_id: str, task_id: str) -> str:
         return f"{dag_id}:{task_id}" if len(self._own) > 1 else task_id

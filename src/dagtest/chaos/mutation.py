@@ -20,17 +20,17 @@ from dagtest.simulation.disturbance import Disturbance
 
 _SPAN = "run_span({dag!r}, start, end)"
 _HINTS = {
-    "work": "assert on its result, its effects or its data",
-    "edge": "assert on dagtest.edges(dag), or that {value!r} does not run when {task!r} fails",
+    "work": "run it with no stub, and assert on its result, its effects or its data",
+    "edge": "assert on dagtest.edges(dag), or on run.order",
     "date": "assert on run[{task!r}].rendered, or on the data of one day",
     "outlet": "assert on run[{task!r}].effects, or on run.triggered",
     "awaited": "run the producer and assert on run.triggered, or give run_dag its `events`",
     "schedule": "assert on dagtest.schedule(dag, start, end), or on run.data_interval",
     "trigger_rule": "make a task upstream fail with `fail=`, and assert on the state of {task!r}",
     "retries": "run with fail={{{task!r}: OSError()}}, and assert on its tries",
-    "depends_on_past": f"fail {{task!r}} in the first run of {_SPAN}, and assert on the second",
+    "depends_on_past": "fail {task!r} in one run, and assert on the run for the next date",
     "catchup": f"count the runs of a {_SPAN} that starts after the start_date",
-    "max_active_runs": f"make runs slow in {_SPAN}, and assert on their started_at and ended_at",
+    "max_active_runs": "keep a snapshot of the DAG, or assert on when slow runs of a span start",
 }
 _FOR_A_TIMEOUT = "make it wait for good, and assert on the state and run.elapsed"
 MOST_RUNS = 100  # Beyond the test's own number. A mutant that makes more counts as noticed.

@@ -21,7 +21,7 @@ class Origin(NamedTuple):
     params: dict[str, Any]
 
     def test_of(self, name: str, options: str, *then: str) -> str:
-        """`options` are added to the call, whose result `then` has as `run`."""
+        """`options` are added to the call, whose result `then` has as `run`. `{again}` repeats the call."""
         tree: Any = ast.parse(f"def test(run_dag):\n    {'Add the set-up of ' + self.test!r}\n    {self.plain_call}")
         line = 3
         with suppress(OSError, TypeError, SyntaxError):
@@ -39,7 +39,11 @@ class Origin(NamedTuple):
         call.keywords = [each for each in call.keywords if each.arg not in (new.arg for new in added.keywords)]
         call.keywords += added.keywords
         last = "[-1]" * (call.func.id in ("run_span", "run_backfill"))
-        body[-1:] = ast.parse("\n".join([f"run = {ast.unparse(call)}{last}", *then])).body
+        lines = [
+            f"run = {ast.unparse(call)}{last}",
+            *(ast.unparse(call) if each == "{again}" else each for each in then),
+        ]
+        body[-1:] = ast.parse("\n".join(lines)).body
         marks = [each for each in test.decorator_list if re.match(r"[\w.]*parametrize", ast.unparse(each))]
         names = (
             {name for each in marks for name in re.findall(r"\w+", ast.unparse(each.args[0]))} if self.params else set()

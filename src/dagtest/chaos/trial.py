@@ -38,7 +38,7 @@ class Outcome:
     began: datetime | None = None  # When the last run first started.
     error: str = ""  # Why there are no runs: the guard stopped a task, say.
     mock_users: defaultdict[Any, set[str]] = field(default_factory=lambda: defaultdict(set))
-    """The tasks that called each mock that gives its answers in turn. Under None, those that called any other."""
+    """The tasks that called each mock whose answers may change. Under None, those that called any other."""
     changers: defaultdict[str, list[tuple[str, str]]] = field(default_factory=lambda: defaultdict(list))
     """For each name in the data, the DAGs and tasks that changed it, if it was traced."""
 
@@ -64,6 +64,12 @@ class Outcome:
             results[f"result of {task.task_id!r}"] += [each.xcoms for each in task.instances or [task]]
         return {**self.data, **results}
 
+    def gets_changing_answers(self, task: TaskRun) -> bool:
+        """From a mock or a recording. They would not start afresh when it runs again."""
+        asked = [(each.method, each.url, each.body) for each in task.requests]
+        in_turn = (users for mock, users in self.mock_users.items() if mock)
+        return len(asked) > len(set(asked)) or any(task.task_id in users for users in in_turn)
+
     def called_a_mock(self, task_id: str) -> bool:
         return any(task_id in users for users in self.mock_users.values())
 
@@ -73,7 +79,7 @@ def watch(session: Session, call: Call, outcome: Outcome) -> Played:
 
     def hear(mock: Any) -> None:
         if (guard := current_guard()) and (task_id := guard.caller().task_id):
-            outcome.mock_users[id(mock) if isinstance(mock.side_effect, Iterator) else None].add(task_id)
+            outcome.mock_users[id(mock) if mock.side_effect else None].add(task_id)
 
     with hear_mock_answers.apply(hear):
         played = call.play(call.options)
@@ -91,7 +97,8 @@ def disturb(session: Session, call: Call, trial: Trial) -> Outcome:
 
     def look(task: TrackedTask, is_quiet: bool) -> None:
         """A task that is asleep may hold a lock on a table."""
-        since_last_look.update({(task.run.dag_id, task.task_id): None} if outcome.runs else {})
+        if outcome.runs and not task.has_worker:
+            since_last_look[task.run.dag_id, task.task_id] = None
         if trial.trace and is_quiet and since_last_look:
             before, outcome.data = outcome.data, session.sandbox.data()
             for name in (each for each in {*before, *outcome.data} if before.get(each) != outcome.data.get(each)):
@@ -105,7 +112,8 @@ def disturb(session: Session, call: Call, trial: Trial) -> Outcome:
     try:
         watch(session, call._replace(options=options), outcome)
         if trial.clear and outcome.is_success:
-            outcome.runs[-1], outcome.data = outcome.runs[-1].clear(), session.sandbox.data()
+            outcome.runs[-1] = call.play(options)[0][0] if call.kind == "task" else outcome.runs[-1].clear()
+            outcome.data = session.sandbox.data()
     except DagtestError as error:
         return Outcome(error=str(error))
     return outcome

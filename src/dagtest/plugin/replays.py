@@ -3,10 +3,11 @@
 import os
 import random
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,9 +19,11 @@ from dagtest.chaos.mutation import Mutation
 from dagtest.chaos.verdict import Verdict
 from dagtest.patching import swapped
 from dagtest.plugin.reporting import EXTRAS
+from dagtest.sandbox.files.journal import changes_undone
 from dagtest.session.session import Session
 
 T = TypeVar("T")
+SPARE_SECONDS = 10
 
 
 class Replays:
@@ -33,6 +36,7 @@ class Replays:
         self._worker = getattr(config, "workerinput", {})
         self._folder = self._worker.get("dagtest_noticed") or tempfile.mkdtemp(prefix="dagtest-mutants-")
         config.add_cleanup(lambda: None if self._worker else shutil.rmtree(self._folder))
+        self._lock = Path(self._folder, "files.lock")
         wants_mutants = option.dagtest_mutate or option.dagtest_mutate_fail_under is not None
         self._chaos = Chaos(session, self._replay) if option.dagtest_chaos else None
         self._mutation = Mutation(session, self._replay, Path(self._folder)) if wants_mutants else None
@@ -44,7 +48,7 @@ class Replays:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
         self._reports = []
-        with ExitStack() as watching:
+        with changes_undone(self._lock), ExitStack() as watching:  # Each replay must find the files as this run did.
             for each in (self._chaos, self._mutation):
                 watching.enter_context(each.watching(item) if each else nullcontext())
             result = yield
@@ -104,7 +108,12 @@ class Replays:
     def _replay(self, item: pytest.Item) -> bool:
         """Only the fixtures of the whole session stay, since others may hold what was made from a mutant."""
         self._has_failed, state = False, random.getstate()
-        with swapped(self, _is_replay=True), swapped(self._config.option, tbstyle="native", showlocals=False):
+        with (
+            swapped(self, _is_replay=True),
+            swapped(self._config.option, tbstyle="native", showlocals=False),
+            changes_undone(self._lock),
+            _time_limit(SPARE_SECONDS + 10 * self._passed[item]),
+        ):
             reports = runtestprotocol(item, log=False, nextitem=item.session)  # type: ignore[arg-type]
         random.setstate(state)
         item._report_sections.clear()
@@ -118,3 +127,15 @@ class Replays:
             print(f"\r\x1b[K{who} {what} {number} of {len(work)}" * shown, end="", file=sys.stderr, flush=True)
             yield each
         print("\r\x1b[K" * shown, end="", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """A mutant with no timeout may block for good."""
+    handler = signal.signal(signal.SIGALRM, lambda *_: pytest.fail(f"It took over {seconds:.0f} s."))
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, handler)

@@ -5,8 +5,9 @@ import os
 import re
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from dagtest.project import Project
 
@@ -44,9 +45,12 @@ class Change(NamedTuple):
 
 
 class Writable:
+    before_change: ClassVar[Callable[[Path], object] | None] = None
+    """Is told of each path of the user's that is about to change."""
+
     def __init__(self, project: Project) -> None:
         own = [project.root, project.dags, project.fixtures, *project.paths, *filter(None, project.paths.values())]
-        self.folders = [*_usual_folders(), *own, *tests_own]
+        self.folders, self._own = [*_usual_folders(), *own, *tests_own], own
         self._scratch = [point for point, source in project.paths.items() if not source]
         self.main_cache = _HOME / ".cache"
         coverage = getattr(sys.modules.get("coverage"), "Coverage", None)
@@ -73,6 +77,9 @@ class Writable:
             or re.match(r"/proc/\d+/", str(path))  # A pipe, or a process's own settings.
             or (change.verb == "write" and os.path.exists(path) and (path.is_char_device() or path.is_fifo()))  # noqa: PTH110
         )
+        is_users = nearest in self._own and nearest not in self._scratch and "__pycache__" not in path.parts
+        if Writable.before_change and is_users and not (change.verb == "create" and os.path.lexists(path)):
+            Writable.before_change(path)
         return None if is_harmless else path
 
 

@@ -33,6 +33,7 @@ class TableRows(list[dict[str, Any]]):
     """A table in a snapshot."""
 
     generated: frozenset[str] = frozenset()  # The columns that a sequence fills.
+    foreign_keys: frozenset[str] = frozenset()
 
 
 @dataclass

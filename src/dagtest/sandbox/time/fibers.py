@@ -97,7 +97,7 @@ class Fibers:
 
     @property
     def are_asleep(self) -> bool:
-        return any(not fiber.ended for _, _, fiber in self._sleeping)
+        return any(due < math.inf and not fiber.ended for due, _, fiber in self._sleeping)
 
     @property
     def next_fiber(self) -> Fiber:

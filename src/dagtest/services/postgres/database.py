@@ -30,6 +30,12 @@ _NAMES_ROLES = re.compile(
 _TABLES = """select nspname || '.' || relname as name, format('%I.%I', nspname, relname) as quoted
     from pg_class join pg_namespace n on n.oid = relnamespace
     where relkind in ('r', 'p') and not relispartition and nspname !~ '^(pg_|information_schema$)' order by 1"""
+_KEY_COLUMNS = """select nspname || '.' || relname as name, attname,
+    attidentity != '' or pg_get_expr(adbin, adrelid) ~ '^nextval' as filled,
+    exists (select from pg_constraint where contype = 'f' and conrelid = attrelid and attnum = any(conkey)) as points
+    from pg_attribute join pg_class c on c.oid = attrelid join pg_namespace n on n.oid = relnamespace
+    left join pg_attrdef on (adrelid, adnum) = (attrelid, attnum)
+    where relkind in ('r', 'p') and attnum > 0 and nspname !~ '^(pg_|information_schema$)'"""
 
 
 class PostgresDatabase(Database):
@@ -143,11 +149,13 @@ class PostgresDatabase(Database):
     def _tables(self) -> dict[str, str]:
         return {row["name"]: row["quoted"] for row in self._run(_TABLES)}
 
-    def _sequences(self) -> tuple[list[Any], set[int]]:
-        filled = """select table_schema || '.' || table_name as name, column_name from information_schema.columns
-            where (is_identity = 'YES' or column_default ~ '^nextval') and table_schema !~ '^pg_'"""
+    def _sequences(self) -> tuple[list[Any], list[Any], set[int]]:
         last = {row["last_value"] for row in self._run("select last_value from pg_sequences")}
-        return [tuple(row.values()) for row in self._run(filled)] if last else [], last
+        rows = self._run(_KEY_COLUMNS) if last else []
+        filled, foreign = (
+            [(row["name"], row["attname"]) for row in rows if row[kind]] for kind in ("filled", "points")
+        )
+        return filled, foreign, last
 
     def _qualified(self, name: str) -> str:
         paths = self._run("select unnest(current_schemas(false)) || '.' || %s as name", [name])

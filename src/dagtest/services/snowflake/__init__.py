@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from dagtest.errors import DagtestError
@@ -19,6 +20,8 @@ from dagtest.services.sql.service import SqlService, when_task_ends
 from dagtest.services.sql.statements import split
 
 _CLIENTS = PatchGroup()
+_IS_RENAMED = any(Path(folder, "airflow/providers/snowflake/hooks/sql_api.py").exists() for folder in sys.path)
+_SQL_API = "sql_api" if _IS_RENAMED else "snowflake_sql_api"
 _KEY_FIELDS = ("private_key_file", "private_key_content")
 
 
@@ -143,7 +146,7 @@ class Snowflake(SqlService):
         is_needless = name in _KEY_FIELDS and not hasattr(hook, "execute_query")  # The SQL API signs with it.
         return None if is_needless and self._serving(read(hook, extra, "account")) else read(hook, extra, name)
 
-    @mends("airflow.providers.snowflake.hooks.snowflake_sql_api:SnowflakeSqlApiHook.execute_query", _CLIENTS)
+    @mends(f"airflow.providers.snowflake.hooks.{_SQL_API}:SnowflakeSqlApiHook.execute_query", _CLIENTS)
     def _ask_api(self, ask: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """Only a recording can answer the SQL API. With no key to sign for one, the task is not at fault."""
         try:

@@ -54,12 +54,18 @@ class SnowflakeDatabase(Database):
     def _tables(self) -> dict[str, str]:
         return {".".join(names): quote(*names) for names in self._session._duck_conn.execute(_TABLES).fetchall()}
 
-    def _sequences(self) -> tuple[list[Any], set[int]]:
+    def _sequences(self) -> tuple[list[Any], list[Any], set[int]]:
         ask, table = self._session._duck_conn.execute, "concat_ws('.', database_name, schema_name, table_name)"
         filled = ask(
             f"select {table}, column_name from duckdb_columns() where column_default like 'nextval%'"
         ).fetchall()
-        return filled, {last for [last] in ask("select last_value from duckdb_sequences()").fetchall()}
+        foreign = f"select {table}, unnest(constraint_column_names) from duckdb_constraints() "
+        foreign += "where constraint_type = 'FOREIGN KEY'"
+        return (
+            filled,
+            ask(foreign).fetchall(),
+            {last for [last] in ask("select last_value from duckdb_sequences()").fetchall()},
+        )
 
     def _qualified(self, name: str) -> str:
         return ".".join([*map(str, self._home[: 2 - name.count(".")]), name])

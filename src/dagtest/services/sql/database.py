@@ -53,7 +53,7 @@ class Database(ABC):
     def snapshot(self) -> dict[str, TableRows]:
         """The rows of each table, in an order that only they decide."""
         with unguarded():
-            (filled, last_keys), tables = self._sequences(), {}
+            (filled, foreign, last_keys), tables = self._sequences(), {}
             for name, quoted in self._tables().items():
                 tables[name] = rows = TableRows(sorted(self._run(f"select * from {quoted}"), key=repr))
                 # A statement may also draw its keys itself.
@@ -64,6 +64,7 @@ class Database(ABC):
                     if last_keys & {max((row[key] for row in rows if type(row[key]) is int), default=0)}
                 }
                 rows.generated = frozenset(drawn | {column for table, column in filled if table == name})
+                rows.foreign_keys = frozenset(column for table, column in foreign if table == name)
         return tables
 
     def seed(self, files: Sequence[Path]) -> None:
@@ -120,8 +121,8 @@ class Database(ABC):
         """The quoted name of each table, by `schema.table`."""
 
     @abstractmethod
-    def _sequences(self) -> tuple[list[Any], set[int]]:
-        """Each table and column whose default is from a sequence, and the last key that each sequence gave."""
+    def _sequences(self) -> tuple[list[Any], list[Any], set[int]]:
+        """Each table and column that a sequence fills, each that is a foreign key, and the sequences' last keys."""
 
     @abstractmethod
     def _qualified(self, name: str) -> str:

@@ -1,0 +1,55 @@
+"""Undoes what DAG code does to the project's files, for the tests that chaos and mutation repeat."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from dagtest.patching import swapped
+from dagtest.sandbox.own_work import unguarded
+from dagtest.sandbox.writable import Writable
+
+
+@contextmanager
+def changes_undone(lock: Path) -> Iterator[None]:
+    """Processes that share `lock` take turns, from their first change on. Else one could put back another's change."""
+    from filelock import FileLock
+
+    saved, turn = set[Path](), FileLock(lock, thread_local=False)
+
+    def save(path: Path) -> None:
+        """On disk, since a forked child may be the one to call it."""
+        if path not in saved and saved.isdisjoint(path.parents):
+            with unguarded():
+                turn.acquire()
+                saved.add(path)
+                entry = Path(tempfile.mkdtemp(prefix=f"{time.clock_gettime_ns(time.CLOCK_MONOTONIC):020}", dir=journal))
+                _replace(entry / "copy", path)
+                (entry / "path").symlink_to(path)
+
+    with tempfile.TemporaryDirectory(prefix="dagtest-saved-") as journal, swapped(Writable, before_change=save):
+        try:
+            yield
+        finally:
+            for entry in sorted(Path(journal).iterdir(), reverse=True):
+                if (entry / "path").is_symlink():
+                    _replace((entry / "path").readlink(), entry / "copy")
+            turn.release(force=True)
+
+
+def _replace(path: Path, source: Path) -> None:
+    """A folder is emptied and not removed, since it may be a mount or the working folder."""
+    is_folder = source.is_dir() and not source.is_symlink()
+    if path.is_dir() and not path.is_symlink():
+        for name in {*os.listdir(path), *(os.listdir(source) if is_folder else ())}:  # noqa: PTH208
+            _replace(path / name, source / name)
+        (shutil.copystat(source, path) if is_folder else path.rmdir())
+    elif os.path.lexists(path):
+        path.unlink()
+    if is_folder and not path.exists():
+        shutil.copytree(source, path, symlinks=True)
+    elif not is_folder and os.path.lexists(source):
+        shutil.copy2(source, path, follow_symlinks=False)
