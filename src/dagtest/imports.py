@@ -28,7 +28,7 @@ def closure(path: Path, roots: Sequence[Path]) -> list[Path]:
             for level, name in _imported_names(file, stamp(file)):
                 for root in file.parents[level - 1 : level] if level else roots:
                     for imported in _files_of(root, name):
-                        visit(imported)
+                        visit(imported.resolve() if (root / name.partition(".")[0]).is_symlink() else imported)
             found[file] = None
 
     visit(path)

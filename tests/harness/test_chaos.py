@@ -188,7 +188,7 @@ def test_it_never_repeats_real_requests(tmp_path):
 
     code, output = run(tmp_path, "pytest", "--dagtest-chaos", "--dagtest-record")
 
-    assert (code, "neither --dagtest-record nor --pdb" in output) == (4, True)
+    assert (code, "go with none of --dagtest-record" in output) == (4, True)
 
 
 @any_airflow

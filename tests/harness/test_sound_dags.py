@@ -198,3 +198,14 @@ def test_a_warning_filter_an_ascii_locale_and_a_plugin_under_two_names(repo):
     done = repo.pytest("-W", "ignore::airflow.exceptions.AirflowProviderDeprecationWarning", env=ascii_only)
 
     assert done.returncode == 0, done.stdout
+
+
+def test_an_email_may_take_its_sender_from_the_connection(run_dag):
+    from airflow.providers.smtp.operators.smtp import EmailOperator
+
+    with new_dag() as dag:
+        EmailOperator(task_id="it", to="team@example.com", subject="Done", html_content="")
+
+    run = run_dag(dag, connections={"smtp_default": "smtp://mail.example?from_email=etl@example.com"})
+
+    assert [each.to for each in run["it"].emails] == [["team@example.com"]]

@@ -260,3 +260,12 @@ def unused_port():
     with socket.socket() as holder:
         holder.bind(("0.0.0.0", 0))
         yield holder.getsockname()[1]
+
+
+def test_a_client_can_connect_again_to_where_it_is(repo, db):
+    def again():
+        connection = PostgresHook("warehouse").get_conn()
+        place = {name: getattr(connection.info, name) for name in ("host", "port", "user", "dbname")}
+        return psycopg2.connect(**place).info.dbname
+
+    assert repo.run(dag_of(again))["it"].output == "dwh"

@@ -11,7 +11,7 @@ from dagtest.adapter import logs
 from dagtest.errors import BrokenDag, DagtestError, RunFailed, Unsound
 from dagtest.failures import failure_text
 from dagtest.fixtures.values import VARIABLE
-from dagtest.project import Project
+from dagtest.project import KNOWN_FILE, Project
 from dagtest.report import terminal
 from dagtest.report.records import Recorder
 from dagtest.sandbox.environment import laid_over
@@ -38,6 +38,10 @@ def run_and_show(target: str, *, dag_id: str | None = None, live: bool = False, 
     os.environ.setdefault("AIRFLOW__CORE__DAGBAG_IMPORT_TIMEOUT", "0" if sys.gettrace() else "30")
     error = None
     with session.test(), laid_over(session.sandbox.home.from_shell(VARIABLE)), logs.quiet_airflow():
+        if (project.root / KNOWN_FILE).exists():
+            from dagtest.checks.waivers import excuse_plugins
+
+            excuse_plugins(project)
         try:
             dag_id = _choose(session.dags_in(file, options), dag_id, target) if file else target
             if record and not session.library.will_record(dag_id, options.recording, may_record=True):

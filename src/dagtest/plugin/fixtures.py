@@ -47,6 +47,14 @@ class Fixtures:
         self._session.sandbox.home.shell |= getattr(config, "workerinput", {}).get("dagtest_shell", {})
         config.pluginmanager.register(FileTests(self._session))
         reporting.register(config, self._session)
+        if (
+            config.option.dagtest_chaos
+            or config.option.dagtest_mutate
+            or config.option.dagtest_mutate_fail_under is not None
+        ):
+            from dagtest.plugin.replays import Replays
+
+            config.pluginmanager.register(Replays(config, self._session))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -119,6 +127,13 @@ class Fixtures:
     def services(self) -> "_Services":
         """services[conn_id] is the local stand-in for that connection, filled from fixtures/data/<conn_id>."""
         return _Services(briefly(self._session.service))
+
+    @pytest.fixture
+    def stored_rows(self) -> Callable[..., list[tuple[str, ...]]]:
+        """stored_rows(name, *columns) gives a table, a file or a variable as chaos sees it: sorted rows of text."""
+        from dagtest.chaos.data import stored_rows
+
+        return lambda name, *columns: stored_rows(self._session.sandbox.data(), name, *columns)
 
     @pytest.fixture
     def dag_bag(self) -> Any:

@@ -29,9 +29,9 @@ SPARE_SECONDS = 10
 class Replays:
     def __init__(self, config: pytest.Config, session: Session) -> None:
         self._config, option = config, config.option
-        if option.dagtest_record != "no" or option.usepdb:
+        if option.dagtest_record != "no" or option.dagtest_update or option.usepdb:
             raise pytest.UsageError(
-                "Chaos and mutation repeat each test often, so they go with neither --dagtest-record nor --pdb."
+                "Chaos and mutation repeat tests, so they go with none of --dagtest-record, --dagtest-update and --pdb."
             )
         self._worker = getattr(config, "workerinput", {})
         self._folder = self._worker.get("dagtest_noticed") or tempfile.mkdtemp(prefix="dagtest-mutants-")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dagtest.patching import PatchGroup, mends
+from dagtest.patching import Patch, PatchGroup, mends
 from dagtest.results import Email
 from dagtest.sandbox.guard import current_guard, note_effect
 from dagtest.services.service import Service
@@ -50,3 +50,10 @@ _catch("notifications.smtp:SmtpNotifier.notify", _notify)
 _catch("hooks.smtp:SmtpHook.get_conn", lambda self: self)
 _catch("hooks.smtp:SmtpHook.__exit__", lambda self, *_: None)
 _catch("hooks.smtp:SmtpHook.send_email_smtp", lambda self, **options: send(**options))
+_SMTP.append(
+    Patch(
+        "airflow.providers.smtp.hooks.smtp:SmtpHook.conn",
+        "The hook has not connected, and may still want the sender or a template from its connection.",
+        lambda _: property(lambda hook: hook.smtp_connection or hook.get_connection(hook.smtp_conn_id)),
+    )
+)

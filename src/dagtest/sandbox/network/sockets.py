@@ -86,7 +86,7 @@ def _libpq(given: dict[str, Any]) -> Iterator[Address]:
 
 def _divert_or_check(given: dict[str, Any], driver: str) -> dict[str, str]:
     """The settings that lead to a stand-in. With none for it, the guard decides."""
-    for host, port in _libpq(given):
+    for host, port in (each for each in _libpq(given) if each[0] not in own_sockets):  # A client may ask where it is.
         guard, is_default = network_guard(), not (port or given.get("host"))
         name, number = ("localhost", _port(host.rpartition(".")[2])) if is_default else (host, port)
         folders = (divert(name, number) for divert in postgres_diversions)
