@@ -211,6 +211,13 @@ def test_the_orders_swap_each_free_pair_and_find_the_one_that_matters(seed):
             assert orders.first_bad_swap(next(filter(is_bad, others)), is_bad)[:2] == (first, second)
 
 
+@any_airflow
+def test_many_independent_tasks_need_one_other_order():
+    names = [f"t{number}" for number in range(500)]
+
+    assert list(Orders(dict.fromkeys(names, ()), names).others(lambda *_: True)) == [tuple(reversed(names))]
+
+
 def table(*rows, generated=()):
     made = TableRows(rows)
     made.generated = frozenset(generated)

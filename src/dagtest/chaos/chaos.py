@@ -15,11 +15,16 @@ from typing import Any
 
 import pytest
 
+from dagtest.chaos import second_runs
 from dagtest.chaos.examination import Examination, Fault
+from dagtest.chaos.hidden_failures import fail_each
+from dagtest.chaos.missing_edges import reorder
+from dagtest.chaos.orders import Orders
 from dagtest.chaos.paste import Origin
 from dagtest.chaos.trial import Outcome, Trial, disturb, watch
 from dagtest.checks.findings import FIXES, FileResult, Finding, line_of, source_of
 from dagtest.checks.waivers import waive
+from dagtest.errors import DagtestError
 from dagtest.patching import swapped
 from dagtest.scrubbing.scrubber import Scrubber
 from dagtest.session.options import Options
@@ -45,7 +50,9 @@ class Chaos:
 
         def intercept(call: Call) -> Played:
             calls.append(call)
-            before, outcome = session.sandbox.data(), Outcome()
+            before, outcome = None, Outcome()
+            with suppress(DagtestError):
+                before = session.sandbox.data()
             played = watch(session, call._replace(play=lambda options: outer(call._replace(options=options))), outcome)
             dags = {dag.dag_id: dag for dag in session.dags_run}
             for run, task in outcome.tasks():
@@ -53,7 +60,7 @@ class Chaos:
             if outcome.is_success and not call.options.fail:
                 dag_id, replay = outcome.runs[0].dag_id, partial(self._try, item, len(calls))
                 origin = _origin(item, dag_id, call)
-                each = Examination(origin, call.kind, dags, outcome, outcome.data != before, replay)
+                each = Examination(origin, call.kind == "task", dags, outcome, outcome.data != before, replay)
                 chosen[dag_id, (dag_id, False) in chosen] = each, session.scrubber
             return played
 
@@ -64,10 +71,11 @@ class Chaos:
 
     def examine(self, item: pytest.Item) -> None:
         for examination, scrubber in self._watched.pop(item, []):
-            for fault in examination.faults():
+            for fault in _faults(examination):
                 self._keep(fault, examination.dags[fault.dag_id], item, scrubber)
             usual = examination.usual
-            real = ((run, task) for run, task in usual.tasks() if task.ran and not usual.called_a_mock(task.task_id))
+            own = ((run, task) for run in usual.runs for task in run.tasks.values())
+            real = ((run, task) for run, task in own if task.ran and not usual.called_a_mock(task.task_id))
             self.tasks |= {f"{run.dag_id}.{task.task_id}": True for run, task in real}
 
     def _try(self, item: pytest.Item, number: int, trial: Trial) -> Outcome:
@@ -96,6 +104,16 @@ class Chaos:
         finding = Finding(fault.name, file, line, cause, scrubber.text(fix), fault.dag_id)
         waive(project, result := FileResult(file, findings=[finding], tags={dag.dag_id: list(dag.tags or [])}))
         self.found += [vars(each) | {"task_ids": list(fault.task_ids), "test": item.nodeid} for each in result.findings]
+
+
+def _faults(exam: Examination) -> Iterator[Fault]:
+    yield from second_runs.clear(exam)
+    for dag_id, run in exam.own_runs.items():
+        yield from second_runs.retry(exam, dag_id)
+        if not exam.is_of_one_task:
+            orders = Orders({name: task.downstream for name, task in run.shape.tasks.items()}, run.order)
+            yield from fail_each(exam, run, orders)
+            yield from reorder(exam, run, orders)
 
 
 def _origin(item: pytest.Item, dag_id: str, call: Call) -> Origin:

@@ -19,7 +19,7 @@ from dagtest.services.sql.database import quote
 
 Data = Mapping[str, Any]
 Row = dict[str, str]
-SHOWN_ROWS = 3
+SHOWN = 3  # Of the rows that differ, and of the tables and files.
 
 
 class Difference(NamedTuple):
@@ -35,9 +35,9 @@ class Difference(NamedTuple):
             self.name + (f" has {counts[1]} row{'s' * (counts[1] != 1)}, not {counts[0]}" * (counts[0] != counts[1]))
         ]
         for sign, rows in (("-", self.before - self.after), ("+", self.after - self.before)):
-            for row in sorted(rows)[:SHOWN_ROWS] if self.columns else ():
+            for row in sorted(rows)[:SHOWN] if self.columns else ():
                 lines.append(f"  {sign} {_shown(zip(self.columns, row, strict=True))}")
-            lines += [f"  {sign} and {len(rows) - SHOWN_ROWS:,} more"] * (len(rows) > SHOWN_ROWS)
+            lines += [f"  {sign} and {len(rows) - SHOWN:,} more"] * (len(rows) > SHOWN)
         return "\n".join(lines + [f"  such as {_shown(self.last_row.items())}"] * (not self.columns))
 
 
@@ -62,6 +62,12 @@ def differences(before: Data, after: Data, control: Data) -> list[Difference]:
         if len(old) == len(again) and counted(old, columns) != counted(new, columns):
             found.append(Difference(name, columns, counted(old, columns), counted(new, columns), (new or old)[-1]))
     return found
+
+
+def listed(found: list[Difference]) -> str:
+    """The first few, as the lines under a finding's first."""
+    lines = [line for each in found[:SHOWN] for line in str(each).splitlines()]
+    return "".join(f"\n  {line}" for line in lines + [f"and {len(found) - SHOWN} more"] * (len(found) > SHOWN))
 
 
 def stored_rows(data: Data, pattern: str, *columns: str) -> list[tuple[str, ...]]:

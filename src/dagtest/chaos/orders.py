@@ -4,7 +4,6 @@ import bisect
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import combinations
 
 Order = tuple[str, ...]
 
@@ -16,14 +15,17 @@ class Orders:
         self.usual = self._sorted(places.__getitem__)
         self._close()
 
-    def keep(self, first: str, second: str) -> None:
-        """From now on, these two start in their usual order."""
-        self._below[first].add(second)
+    def keep(self, *pairs: tuple[str, str]) -> None:
+        """From now on, these start in their usual order."""
+        for first, second in pairs:
+            self._below[first].add(second)
         self._close()
 
     def others(self, may_matter: Callable[[str, str], bool]) -> Iterator[Order]:
         """A few orders in which, between them, each two tasks that can swap places and that may matter do so."""
-        pairs = [(a, b) for a, b in combinations(self.usual, 2) if b not in self._below[a] and may_matter(a, b)]
+        # Neighbours first, since their swaps bring most of the others with them.
+        apart = (pair for gap in range(1, len(self.usual)) for pair in zip(self.usual, self.usual[gap:], strict=False))
+        pairs = [(a, b) for a, b in apart if b not in self._below[a] and may_matter(a, b)]
         while pairs := [(a, b) for a, b in pairs if b not in self._below[a]]:
             bound, kept = {task_id: set(below) for task_id, below in self._below.items()}, self._below
             for first, second in pairs:  # Swap each pair that the earlier swaps leave free.

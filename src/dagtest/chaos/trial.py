@@ -18,6 +18,8 @@ from dagtest.sandbox.guard import current_guard
 from dagtest.session.session import Call, Played, Session
 from dagtest.simulation.disturbance import Disturbance
 
+LOST_WORKER = "The worker was lost."
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -64,11 +66,9 @@ class Outcome:
             results[f"result of {task.task_id!r}"] += [each.xcoms for each in task.instances or [task]]
         return {**self.data, **results}
 
-    def gets_changing_answers(self, task: TaskRun) -> bool:
-        """From a mock or a recording. They would not start afresh when it runs again."""
-        asked = [(each.method, each.url, each.body) for each in task.requests]
-        in_turn = (users for mock, users in self.mock_users.items() if mock)
-        return len(asked) > len(set(asked)) or any(task.task_id in users for users in in_turn)
+    @property
+    def users_of_changing_mocks(self) -> set[str]:
+        return {task_id for mock, users in self.mock_users.items() if mock for task_id in users}
 
     def called_a_mock(self, task_id: str) -> bool:
         return any(task_id in users for users in self.mock_users.values())
@@ -83,7 +83,10 @@ def watch(session: Session, call: Call, outcome: Outcome) -> Played:
 
     with hear_mock_answers.apply(hear):
         played = call.play(call.options)
-    outcome.runs, outcome.data = list(played[0]), session.sandbox.data()
+    try:
+        outcome.data, outcome.runs = session.sandbox.data(), list(played[0])
+    except DagtestError as error:  # The test holds a lock on a table, say. That must not fail it.
+        outcome.error = str(error)
     outcome.began = outcome.runs[-1].started if outcome.runs else None
     return played
 
@@ -105,7 +108,7 @@ def disturb(session: Session, call: Call, trial: Trial) -> Outcome:
                 outcome.changers[name] += since_last_look
             since_last_look.clear()
 
-    fail: dict[str, Any] = {name: [after_work(RuntimeError("The worker was lost."))] for name in trial.fail_once}
+    fail: dict[str, Any] = {name: [after_work(RuntimeError(LOST_WORKER))] for name in trial.fail_once}
     fail |= {trial.fail_for_good: RuntimeError("It fails for good.")} if trial.fail_for_good else {}
     disturbance = Disturbance(trial.order, trial.delay, before_task=seed, after_turn=look)
     options = replace(call.options, fail=fail, check=False, disturbance=disturbance)

@@ -36,7 +36,7 @@ CHAOS_FIXES = {
     "not-idempotent": "Make the task replace what an earlier run wrote: upsert, or delete its part first.",
     "unsafe-retry": "Make the task replace what an earlier try wrote: upsert, or delete its part first.",
     "missing-dependency": "Put an edge between the two tasks.",
-    "hidden-failure": "End the DAG with a task that fails if any other does, or give it an on_failure_callback.",
+    "hidden-failure": "Add a last task that fails if any other does, or give each task an on_failure_callback.",
 }
 FIXES |= CHAOS_FIXES
 

@@ -11,12 +11,12 @@ import watchfiles
 from dagtest.cli.affected import History, mark_due
 from dagtest.cli.warm import WarmParent
 from dagtest.errors import DagtestError
-from dagtest.project import CONFIG_FILES, Project
+from dagtest.project import CONFIG_FILES, OWN_FILE, Project
 
 _EDITORS_FILES = [".*", "*~", "#*#", "*___jb_*"]
 _NOISE = [*_EDITORS_FILES, "*.log", "__pycache__", "pytest-cache-files-*", "*.egg-info", "node_modules", "*-packages"]
 
-_READ_AT_START = {*CONFIG_FILES, "airflow.cfg", "airflow_local_settings.py", ".env", ".airflowignore"}
+_READ_AT_START = {*CONFIG_FILES, OWN_FILE, "airflow.cfg", "airflow_local_settings.py", ".env", ".airflowignore"}
 
 
 def main(pytest_args: list[str]) -> int:

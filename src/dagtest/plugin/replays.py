@@ -1,6 +1,5 @@
 """--dagtest-chaos and --dagtest-mutate. After its tests, each process runs those that passed again, unseen."""
 
-import os
 import random
 import shutil
 import signal
@@ -17,6 +16,7 @@ from _pytest.runner import runtestprotocol
 from dagtest.chaos.chaos import Chaos
 from dagtest.chaos.mutation import Mutation
 from dagtest.chaos.verdict import Verdict
+from dagtest.checks.findings import annotate
 from dagtest.patching import swapped
 from dagtest.plugin.reporting import EXTRAS
 from dagtest.sandbox.files.journal import changes_undone
@@ -71,9 +71,8 @@ class Replays:
                 chaos.examine(item)
             found |= {"faults": chaos.found, "tasks": chaos.tasks}
         if mutation := self._mutation:
-            for mutant, tests in self._with_progress(
-                "mutant", mutation.plan(sorted(self._passed, key=self._passed.__getitem__))
-            ):
+            quickest_first = sorted(self._passed, key=self._passed.__getitem__)
+            for mutant, tests in self._with_progress("mutant", mutation.plan(quickest_first)):
                 mutation.examine(mutant, tests)
             found |= {"mutants": mutation.found, "unrepeatable": mutation.unrepeatable}
         session._setupstate.teardown_exact(None)
@@ -100,8 +99,7 @@ class Replays:
             for title, lines in self._verdict.sections().items():
                 terminalreporter.section(title)
                 terminalreporter.line("\n".join(lines))
-            for each in self._verdict.findings if os.environ.get("GITHUB_ACTIONS") == "true" else []:
-                terminalreporter.line(each.annotation(self._config.rootpath))
+            annotate([each.annotation(self._config.rootpath) for each in self._verdict.findings], terminalreporter.line)
             if self._verdict.failure:
                 terminalreporter.line(f"FAIL: {self._verdict.failure}", red=True, bold=True)
 
