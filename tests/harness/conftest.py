@@ -13,8 +13,9 @@ from dagtest.project import Project
 from dagtest.session.options import Options
 from dagtest.session.session import Session
 
-# A suite that is started in the background ignores Ctrl-C, and so would the processes that its tests interrupt.
+# A suite that is started in the background ignores these, and so would the processes that its tests send them to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 HEADER = """\
 from datetime import datetime, timedelta

@@ -241,7 +241,7 @@ class Simulation:
         task = self._fibers.current and self._fibers.current.owner.task
         if not task or self._fibers.fatal or self._next_timer <= until or self._scheduler.has_changes():
             return False
-        task.waits += (goes_on := task.waits % 100 != 0)
+        task.waits += (goes_on := task.waits % 100 != 0 and not self._scheduler.watch_of(task))  # That one is parked.
         return goes_on
 
     def _give_turn(self, task: TrackedTask, turn: Callable[[TrackedTask], object]) -> None:
