@@ -33,7 +33,7 @@ with DAG("reads", schedule=None):
     [
         ([], ["is a fixture", "gives 1"]),
         (["--live"], ["is real", "is closed: True"]),
-        (["--record", "default"], ["is real", "through psycopg2, and was stopped"]),  # Unless its host is allowed.
+        (["--record", "default"], ["is real", "tried to reach 127.0.0.1"]),  # Unless its host is allowed.
     ],
 )
 def test_who_answers(tmp_path, flags, shown):
