@@ -157,6 +157,8 @@ class Simulation:
         elif not run.is_open:
             run.result.started = run.started or self._clock.now()
             run.result.elapsed = self._clock.now() - run.result.started
+            for task in run.all_tasks():
+                task.finished_ti = None
             self.on_run_end(run)
 
     def _alert(self, run: TrackedRun) -> None:

@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, ClassVar, NoReturn
 
 from greenlet import getcurrent, greenlet
@@ -54,6 +54,10 @@ class Fiber:
         """It never runs again, not even a `finally`. Python would run those if it collected the greenlet."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.greenlet))
         self.ended = True
+
+    def let_go(self) -> None:
+        """Of its worker's settings and data. A span keeps thousands of fibers that have ended."""
+        self.owner, self.turn, self._work = None, nullcontext, lambda: None
 
     def _main(self, measured: bool) -> None:
         if measured:
@@ -176,6 +180,8 @@ class Fibers:
                 self.current = None
                 if fiber.ended:
                     fiber.at_end.close()
+        if fiber.ended:
+            fiber.let_go()
         if self.fatal:
             raise self.fatal
 
