@@ -42,6 +42,10 @@ def fail_each(exam: Examination, run: Run, orders: Orders) -> Iterator[Fault]:
             went_on = [f"{each!r} ({shapes[each].trigger_rule})" for each in later if each in lenient]
             cause = f"A run of DAG {dag_id!r} succeeds although task {task_id!r} fails, and nobody is told."
             cause += f"\n  It goes on with {', '.join(went_on[:3])}." * bool(went_on)
+            ends = [
+                each for each in sorted(lenient) if not shapes[each].downstream and runs[0][each].state == "skipped"
+            ]
+            cause += f"\n  Only the last tasks decide a run's state, and {ends[0]!r} is skipped." if ends else ""
             options, claim = f"fail={{{key!r}: OSError()}}, check=False", "assert run.state == 'failed'"
             test = exam.origin.test_of(f"test_{dag_id}_fails_with_{task_id}", options, claim)
             yield Fault("hidden-failure", dag_id, (task_id,), cause, test=test)
