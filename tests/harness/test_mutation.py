@@ -157,7 +157,7 @@ with DAG("files", start_date=datetime(2025, 1, 1), schedule=None, default_args={
     take("{{ ds }}"), block()
 """
 FILES_TESTS = """
-from files import ROOT, dag
+from files import DAG, ROOT, dag, shutil, task
 from dagtest.plugin import replays
 
 replays.SPARE_SECONDS = 3
@@ -165,8 +165,13 @@ replays.SPARE_SECONDS = 3
 def test_retries():
     assert dag.default_args["retries"] == 0
 
-def test_warm_up(run_task):
-    run_task("files", "take", stubs={"take": None})
+def test_tidies_up_after_itself(run_dag):
+    (ROOT / "own").mkdir()
+    (ROOT / "own/file").touch()
+    with DAG("own", schedule=None) as own:
+        task(task_id="it")(lambda: (ROOT / "own/file").write_text("x"))()
+    run_dag(own)
+    shutil.rmtree(ROOT / "own")
 
 def test_files(run_dag):
     run = run_dag("files", logical_date="2025-03-02", check=False)

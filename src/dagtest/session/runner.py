@@ -110,7 +110,10 @@ class Runner:
             for each in (run, *stuck):
                 each.renew_results()
                 each.parent, each.state = None if each is run else run, "new"
-                self._scheduler.reopen(each, stuck[each]) if each in stuck else self._scheduler.clear(run, task_ids)
+                if each is run:
+                    self._scheduler.clear(run, task_ids)
+                else:
+                    self._scheduler.reopen(each, stuck[each])
                 self._prepare(each)
                 self._simulation.submit(each)
             self._drive()

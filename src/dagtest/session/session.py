@@ -199,9 +199,8 @@ class Session:
         for dag in (dag for dag in dags if not isinstance(dag, str) and not is_a(dag, "DAG")):
             raise DagtestError(f"A run takes a DAG's id or a DAG, not {dag!r}. Call a `@dag` function to get one.")
         dag_id = getattr(dags[0], "dag_id", dags[0])
-        given = (
-            options if kind in ("run", "task") else replace(options, check=False)
-        )  # So that nothing else is recorded.
+        # Only a single run is ever recorded.
+        given = options if kind in ("run", "task") else replace(options, check=False)
         with self._given(dag_id, given, kind == "clear") as playback, logs.captured():
             self.sandbox.startup.verify()
             workspace = Workspace(self.project, self.sandbox, self.modules, self.parser, self._store)
