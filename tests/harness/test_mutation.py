@@ -7,15 +7,17 @@ import re
 import subprocess
 import sys
 from datetime import timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
-from building import Asset, BashOperator, EmptyOperator, done, new_dag, task
+from building import START, Asset, BashOperator, EmptyOperator, done, new_dag, task
 from commands import run, write_files
 
 import dagtest
 from dagtest.adapter.mutants import mutants_of, mutate
 
 any_airflow = pytest.mark.any_airflow
+OSLO = ZoneInfo("Europe/Oslo")
 DAG = """
 from datetime import datetime, timedelta
 from airflow.providers.common.compat.sdk import DAG, Variable, task
@@ -257,7 +259,8 @@ def test_assets_and_timeouts_change_what_runs(repo):
 
 @pytest.mark.parametrize("schedule", ["@daily", "30 6 * * 1", "@monthly", "*/20 * * * *", timedelta(days=2)])
 def test_a_changed_schedule_has_more_runs_and_can_be_undone(schedule):
-    dag = new_dag(schedule=schedule)
+    with new_dag(schedule=schedule, start_date=None, default_args={"start_date": START.astimezone(OSLO)}) as dag:
+        done()()
 
     def dates():
         return {each.logical_date for each in dagtest.schedule(dag, "2025-02-01", "2025-02-04")}
@@ -265,4 +268,4 @@ def test_a_changed_schedule_has_more_runs_and_can_be_undone(schedule):
     usual = dates()
     with mutate(dag, next(each for each in mutants_of(dag) if each.kind == "schedule")):
         assert dates() > usual
-    assert dates() == usual
+    assert (dates(), changes(dag, "catchup")) == (usual, [(None, "False -> True")])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dagtest.adapter.names import is_a, moved, moved_target
 from dagtest.adapter.structure import BRANCHES, SHORT_CIRCUITS, arguments
-from dagtest.adapter.timetable import core_timetable, is_on_assets
+from dagtest.adapter.timetable import FIXED_DAY, core_timetable, is_on_assets
 from dagtest.patching import mends
 
 _SCHEDULE = ("timetable", "schedule", "schedule_interval", "dataset_triggers")  # Each version has some of these.
@@ -74,7 +74,7 @@ def mutants_of(dag: Any) -> Iterator[Mutant]:
         yield Mutant(
             dag.dag_id, None, "schedule", f"{timetable.summary} -> {(more := _more_often(timetable))}", "schedule", more
         )
-        yield from [changed(None, "catchup", not dag.catchup)] if dag.start_date else []
+        yield from [changed(None, "catchup", not dag.catchup)] if any(each.start_date for each in dag.tasks) else []
     yield from [changed(None, "max_active_runs", 2 if dag.max_active_runs == 1 else 1)] * is_repeated
     yield from [changed(None, "dagrun_timeout", None)] * bool(dag.dagrun_timeout)
     for task in sorted(dag.tasks, key=lambda each: each.task_id):
@@ -134,7 +134,9 @@ def mutate(dag: Any, mutant: Mutant) -> ExitStack:
             task.resolve_template_files()
             put(arguments(task), mutant.argument, _shift_date(arguments(task).get(mutant.argument), value, []))
         case "schedule":
-            other = moved("DAG")(dag.dag_id, schedule=value, start_date=dag.start_date, catchup=False)
+            other = moved("DAG")(
+                dag.dag_id, schedule=value, start_date=FIXED_DAY.astimezone(dag.timezone), catchup=False
+            )
             for name in schedule:
                 put(vars(dag), name, vars(other)[name])
         case "awaited":

@@ -25,6 +25,6 @@ def _changes(old: Any, new: Any, place: tuple[str, ...]) -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             yield from _changes(old.get(key), new.get(key), (*place, str(key)))
-    elif old != new:
+    elif str(old) != str(new):
         was, now = ("not set" if value is None else value for value in (old, new))
         yield f"{': '.join(place)}: was {was}, is now {now}"
