@@ -57,7 +57,8 @@ def hear_tasks(hear: Callable[[Any], object], read: Any, task: Any, name: str) -
 def mutants_of(dag: Any) -> Iterator[Mutant]:
     """Only those with which some run could end otherwise."""
     timetable = core_timetable(dag)
-    is_repeated = not is_a(timetable, "OnceTimetable", "ContinuousTimetable")
+    is_a_subdag = vars(dag).get("parent_dag")  # Its parent decides when it runs.
+    is_repeated = not (is_a_subdag or is_a(timetable, "OnceTimetable", "ContinuousTimetable"))
 
     def changed(task: Any, name: str, value: Any) -> Mutant:
         old = getattr(
