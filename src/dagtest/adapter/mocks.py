@@ -14,17 +14,10 @@ _LOOKUPS = ("get", "get_connection", "get_connection_from_secrets")
 
 
 @mends("unittest.mock:CallableMixin._increment_mock_call")
-def hear_mock_calls(hear: Callable[[], object], count: Any, called: Any, /, *args: Any, **options: Any) -> None:
-    """A file that calls a mock must be parsed again without it."""
-    hear()
-    count(called, *args, **options)
-
-
-@mends("unittest.mock:CallableMixin._execute_mock_call")
-def hear_mock_answers(hear: Callable[[Any], object], answer: Any, called: Any, /, *args: Any, **options: Any) -> Any:
-    """Chaos cannot judge work that a mock has taken."""
+def hear_mock_calls(hear: Callable[[Any], object], count: Any, called: Any, /, *args: Any, **options: Any) -> None:
+    """A file that calls a mock must be parsed again without it, and chaos cannot judge work that a mock has taken."""
     hear(called)
-    return answer(called, *args, **options)
+    count(called, *args, **options)
 
 
 def mocked_lookups() -> list[int]:

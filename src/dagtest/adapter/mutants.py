@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from dagtest.adapter.names import is_a, moved, moved_target
-from dagtest.adapter.structure import BRANCHES, SHORT_CIRCUITS, arguments
+from dagtest.adapter.structure import BRANCHES, SHORT_CIRCUITS, argument_sources, arguments, expansion_sources
 from dagtest.adapter.timetable import FIXED_DAY, core_timetable, is_on_assets
 from dagtest.patching import mends
 
@@ -155,12 +155,7 @@ def _is_empty(task: Any) -> bool:
 
 def _is_implied(task: Any, below: Any) -> bool:
     """Whether an edge would stay, or change nothing: the task takes the other's result, or a longer way leads there."""
-    taken = [*moved("XComArg").iter_xcom_references([arguments(below).get(name) for name in below.template_fields])]
-    groups = [below] * hasattr(below, "partial_kwargs") + [*below.iter_mapped_task_groups()]
-    sources = [source for source, _ in taken] + [
-        source for each in groups for source in each.iter_mapped_dependencies()
-    ]
-    if any(source.task_id == task.task_id for source in sources):
+    if task.task_id in argument_sources(below) | {source.task_id for source in expansion_sources(below)}:
         return True
     reached, is_plain = [below], not (is_a(task, *BRANCHES, *SHORT_CIRCUITS) or task.is_setup)
     for each in reached:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from dagtest.adapter.choices import AfterWork, ByInstance, Choices
 from dagtest.adapter.names import is_a, moved, moved_target
-from dagtest.adapter.structure import BRANCHES, SHORT_CIRCUITS, arguments, is_mapped_operator
+from dagtest.adapter.structure import BRANCHES, SHORT_CIRCUITS, argument_sources, expansion_sources, is_mapped_operator
 from dagtest.errors import DagtestError, did_you_mean
 from dagtest.patching import mends
 from dagtest.results import TaskRun
@@ -123,9 +123,9 @@ class Overrides:
             del self.stubs[task_id]
         for task_id in list(self.stubs):
             self._expand_for(dag.task_dict[task_id])
-        needed = {(only, source) for source in _argument_sources(dag.task_dict[only])}
+        needed = {(only, source) for source in argument_sources(dag.task_dict[only])}
         for each in (only, *self.stubs):
-            needed |= {(each, source.task_id) for source in _expansion_sources(dag.task_dict[each])}
+            needed |= {(each, source.task_id) for source in expansion_sources(dag.task_dict[each])}
         for user, source in sorted(needed):
             if source not in self.stubs:
                 fix = f"Give it: stubs={{{source!r}: ...}}."
@@ -134,7 +134,7 @@ class Overrides:
     def _expand_for(self, task: Any) -> None:
         """With nothing to expand over, a mapped task's stub is the list of its results. Make that many instances."""
         results = self.stubs[task.task_id].get(None)
-        sources = [source for source in _expansion_sources(task) if source.task_id not in self.stubs]
+        sources = [source for source in expansion_sources(task) if source.task_id not in self.stubs]
         if sources and isinstance(results, list):
             self.stubs[task.task_id] = dict(enumerate(results))
             for source, count in zip(sources, [len(results)] + [1] * len(sources), strict=False):
@@ -161,7 +161,7 @@ def _result_of_stub(task: Any, value: Any, context: Any, may_feed: bool) -> Any:
     output = value(context) if callable(value) else value
     if output is None and may_feed:
         # Airflow's own error would blame the DAG.
-        for user in (each for each in task.dag.tasks if task.task_id in (s.task_id for s in _expansion_sources(each))):
+        for user in (each for each in task.dag.tasks if task.task_id in (s.task_id for s in expansion_sources(each))):
             raise EmptyStub(
                 f"The stub of {task.task_id!r} gives None, and {user.task_id!r} expands over that, so it needs a "
                 f"list: stubs={{{task.task_id!r}: [...]}}."
@@ -171,13 +171,3 @@ def _result_of_stub(task: Any, value: Any, context: Any, may_feed: bool) -> Any:
 
 def _raise(error: Any, context: Any) -> None:
     raise error if isinstance(error, type) else error.with_traceback(None)
-
-
-def _argument_sources(task: Any) -> set[str]:
-    values = [arguments(task).get(name) for name in task.template_fields]
-    return {source.task_id for source, _ in moved("XComArg").iter_xcom_references(values)}
-
-
-def _expansion_sources(task: Any) -> list[Any]:
-    mapped = [task] if is_mapped_operator(task) else []
-    return [source for each in (*mapped, *task.iter_mapped_task_groups()) for source in each.iter_mapped_dependencies()]

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from dagtest.adapter.names import is_a
+from dagtest.adapter.names import is_a, moved
 from dagtest.adapter.timetable import core_timetable, is_on_assets
 from dagtest.project import Project
 from dagtest.results import DagShape, TaskShape
@@ -71,3 +71,13 @@ def ways_out(task: Any) -> list[str]:
         return ["continue", "skip"]
     below = task.downstream_list if is_a(task, *BRANCHES) else []
     return sorted(each.task_id for each in below if not each.is_teardown)
+
+
+def argument_sources(task: Any) -> set[str]:
+    values = [arguments(task).get(name) for name in task.template_fields]
+    return {source.task_id for source, _ in moved("XComArg").iter_xcom_references(values)}
+
+
+def expansion_sources(task: Any) -> list[Any]:
+    mapped = [task] if is_mapped_operator(task) else []
+    return [source for each in (*mapped, *task.iter_mapped_task_groups()) for source in each.iter_mapped_dependencies()]

@@ -86,7 +86,7 @@ class Mutation:
             with suppress(OSError):  # A worker on another machine has no such folder.
                 mark.touch()
         hint = _HINTS.get(mutant.kind) or _HINTS.get(mutant.argument, _FOR_A_TIMEOUT)
-        hint = hint.format(dag=mutant.dag_id, task=mutant.task_id, value=mutant.value)
+        hint = hint.format(dag=mutant.dag_id, task=mutant.task_id)
         facts = {name: getattr(mutant, name) for name in ("dag_id", "task_id", "argument")}
         facts |= {"change": self._session.scrubber.text(mutant.change), "hint": hint, "survived": not noticed}
         self.found.append(facts | {"downstream": mutant.value if mutant.kind == "edge" else None})

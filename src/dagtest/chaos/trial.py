@@ -8,7 +8,7 @@ from datetime import datetime
 from typing import Any
 
 from dagtest.adapter.choices import after_work
-from dagtest.adapter.mocks import hear_mock_answers
+from dagtest.adapter.mocks import hear_mock_calls
 from dagtest.adapter.tracked import TrackedTask
 from dagtest.chaos.data import Data
 from dagtest.chaos.orders import Order
@@ -81,7 +81,7 @@ def watch(session: Session, call: Call, outcome: Outcome) -> Played:
         if (guard := current_guard()) and (task_id := guard.caller().task_id):
             outcome.mock_users[id(mock) if mock.side_effect else None].add(task_id)
 
-    with hear_mock_answers.apply(hear):
+    with hear_mock_calls.apply(hear):
         played = call.play(call.options)
     try:
         outcome.data, outcome.runs = session.sandbox.data(), list(played[0])

@@ -72,8 +72,7 @@ class ProjectModules:
         return [*filter(None, named), *record.imported]
 
     def _closure(self, path: Path) -> list[Path]:
-        files = closure(path, self._project.import_roots) if self.records else []
-        return [file.resolve() for file in files] if self._project.package else files
+        return closure(path, self._project.import_roots) if self.records else []
 
     def is_stale(self, record: ModuleRecord) -> bool:
         return (
@@ -141,7 +140,7 @@ class ProjectModules:
         with guard as requests, self._airflow.dags_made_by(module.__name__) as dags, ExitStack() as watching:
             watching.enter_context(swapped(self, _running=[*self._running, record]))
             watching.enter_context(readers_noted(self.moment, note_reader) if deployed else nullcontext())
-            watching.enter_context(hear_mock_calls.apply(lambda: setattr(record, "called_a_mock", deployed)))
+            watching.enter_context(hear_mock_calls.apply(lambda _: setattr(record, "called_a_mock", deployed)))
             with reads_noted(record.env), self._lookups.noted(record.lookups):
                 exec(code, vars(module))
         record.requested, record.dags = bool(requests), dags
