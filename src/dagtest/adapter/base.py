@@ -7,6 +7,7 @@ import os
 import sys
 import warnings
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from datetime import UTC, datetime
@@ -16,7 +17,7 @@ from typing import Any
 
 from dagtest.adapter import logs
 from dagtest.adapter.dag_test import call_dag_test, catch_dag_test
-from dagtest.adapter.database import MetadataDatabase
+from dagtest.adapter.database import Content, MetadataDatabase
 from dagtest.adapter.lazy_imports import LazyImports
 from dagtest.adapter.names import moved, moved_target
 from dagtest.adapter.protocol import ImportFile
@@ -36,6 +37,8 @@ _MET = "A DAG that is bagged again has met it already."
 _NO_POLICIES = PatchGroup(skips(f"airflow.settings:{name}", _MET) for name in ("dag_policy", "task_policy"))
 _REGISTRY = moved_target("DagContext.autoregistered_dags")
 _ALL_DAGS_MADE = Patch(_REGISTRY, "Airflow 3 drops a DAG that looks like another, unseen.", lambda made, _: made)
+_WRITE = "airflow.models.serialized_dag:SerializedDagModel.write_dag"
+_SAME_ROWS = Patch(_WRITE, "The next test of the same DAG would get the same rows.", is_shortcut=True)
 _CRON_IN_WORDS = remembers("airflow.timetables._cron:ExpressionDescriptor", "Each one reads a file of translations.")
 
 
@@ -43,13 +46,14 @@ class _MadeDags(list[tuple[Any, Any]]):
     add = list.append
 
 
-class BaseAdapter:
+class BaseAdapter(ABC):
     DATE_OPTION: str  # What `dag.test()` calls the logical date.
 
     def __init__(self, database: MetadataDatabase, guard_parse: GuardParse, dag_test: Callable[..., Any]) -> None:
         self._database, self._guard_parse = database, guard_parse
         self._import_file: ImportFile | None = None
         self._bagged: dict[int, weakref.ref[Any]] = {}
+        self._last_stored: tuple[str, Content, Content] = "", {}, {}  # A DAG, and the database before and after.
         LazyImports()
         BaseAdapter._load_file.apply(self)
         catch_dag_test.apply_on_import(dag_test)
@@ -125,15 +129,35 @@ class BaseAdapter:
         return self._to_dict(dag)["dag"] if validate else _serializer().serialize_dag(dag)
 
     def _to_dict(self, dag: Any) -> dict[str, Any]:
-        return refuse_nan(_serializer().to_dict(dag))
-
-    @contextmanager
-    def _serializing(self, dag: Any) -> Iterator[None]:
+        serialized = _serializer().to_dict(dag)
         try:
-            yield
+            json.dumps(serialized, allow_nan=False, default=str, skipkeys=True)
+        except ValueError:
+            raise ValueError(
+                "It holds a float that is NaN or infinite, and PostgreSQL refuses to store those."
+            ) from None
+        return serialized
+
+    def store_dag(self, dag: Any, *, with_next_run: bool) -> None:
+        database = self._database
+        try:
+            serialized = self._to_dict(dag)
         except Exception as error:
             cause = own_traceback(error)
             raise BrokenDag(f"DAG {dag.dag_id!r} does not serialize, so no scheduler would run it:\n{cause}") from None
+        is_first = not database.has("dag")
+        key = (repr(serialized), database.content()) if is_first and not with_next_run and _SAME_ROWS.is_open else None
+        if key == self._last_stored[:2]:
+            database.fill(self._last_stored[2])
+            return
+        self._write(dag, serialized)
+        database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
+        if key:
+            self._last_stored = *key, database.content()
+
+    @abstractmethod
+    def _write(self, dag: Any, serialized: dict[str, Any]) -> None:
+        """As the DAG processor does."""
 
     def connections(self) -> dict[str, Connection]:
         ask = f"SELECT {', '.join(Connection._fields)} FROM connection"
@@ -177,14 +201,6 @@ def _read_connection(conn_id: str, text: str) -> Connection | None:
         found = Model.from_json(text, conn_id=conn_id) if text.lstrip().startswith("{") else Model(conn_id, uri=text)
         return Connection(*(getattr(found, name) for name in Connection._fields[:-1]), json.loads(found.extra or "{}"))  # type: ignore[call-arg]
     return None
-
-
-def refuse_nan(serialized: dict[str, Any]) -> dict[str, Any]:
-    try:
-        json.dumps(serialized, allow_nan=False, default=str, skipkeys=True)
-    except ValueError:
-        raise ValueError("It holds a float that is NaN or infinite, and PostgreSQL refuses to store those.") from None
-    return serialized
 
 
 def _serializer() -> Any:

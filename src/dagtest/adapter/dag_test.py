@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 from dagtest.adapter.names import moved_target
 from dagtest.patching import PatchGroup, Target, mends, skips
+from dagtest.versions import UNTESTED
 
 _is_our_call: ContextVar[bool] = ContextVar("is_our_call", default=False)
 
@@ -26,6 +28,7 @@ def _hand_over(play: Callable[[Any], Any], _: Any, *, session: Any, **__: Any) -
 
 
 _BUNDLES = "airflow.dag_processing.bundles.manager:DagBundlesManager"
+_SERIALIZER = "airflow.serialization.serialized_objects:DagSerialization"
 _CLEAR: Target = {
     (2,): "airflow.models.dag:DAG.clear",
     (3,): "airflow.models.dag:DAG.clear_dags",
@@ -36,6 +39,15 @@ _ON_THE_WAY_IN = PatchGroup([skips(_CLEAR, "With no logical date it clears every
 for _name, _gives in {"__init__": None, "sync_bundles_to_db": None, "get_all_dag_bundles": ()}.items():
     _ON_THE_WAY_IN.append(
         skips({(3, 3): f"{_BUNDLES}.{_name}"}, "It fetches and parses every DAG for each run.", _gives)
+    )
+for _name in (
+    f"{_SERIALIZER}.serialize_dag",
+    f"{_SERIALIZER}.deserialize_dag",
+    "airflow.models.dag:DagModel.get_current",
+):
+    _unused = SimpleNamespace(bundle_name=None)
+    _ON_THE_WAY_IN.append(
+        skips({(3, 3): _name, UNTESTED: None}, "The DAG is stored already.", _unused, is_shortcut=True)
     )
 
 

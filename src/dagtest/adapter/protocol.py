@@ -1,7 +1,7 @@
 """All that the rest of dagtest may ask of Airflow. DAGs and tasks pass through as Airflow's own objects."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from datetime import datetime
 from pathlib import Path
 from types import ModuleType
@@ -32,6 +32,9 @@ class Scheduler(Protocol):
     def remove_runs(self, run_ids: Iterable[int]) -> None: ...
     def start_runs(self, now: datetime) -> datetime | None:
         """Make those that are due, and start those that have room. Gives when the next one is due."""
+
+    def shortcuts(self) -> ExitStack:
+        """Those that hold for as long as the simulation."""
 
     def track(self, run_id: int, dag: Any, parent: TrackedRun | None) -> TrackedRun: ...
     def task_ids(self, run: TrackedRun) -> set[str]: ...
@@ -132,7 +135,9 @@ class AirflowAdapter(Hashable, Protocol):
     def connections(self) -> dict[str, Connection]:
         """Those in the environment and the metadata database, by lower-case id."""
 
-    def store_dag(self, dag: Any) -> None: ...
+    def store_dag(self, dag: Any, *, with_next_run: bool) -> None:
+        """Only `with_next_run` is the date of its next run sure to be worked out from the present time."""
+
     def start_scheduler(self, pools: Mapping[str, Pool], led_to: Mapping[int, list[int]]) -> tuple[Scheduler, Any]:
         """Also gives the installed version's subclass of `worker.Worker`."""
 

@@ -1,28 +1,34 @@
 """Asks Airflow which tasks are ready, but only about those whose answer can have changed."""
 
 from collections import defaultdict
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from airflow.utils.session import create_session
 
+from dagtest.adapter.database import stored_time
 from dagtest.adapter.names import moved_target
-from dagtest.adapter.rows import load_dag_run, load_tis
+from dagtest.adapter.rows import Rows, load_dag_run, load_tis
+from dagtest.adapter.schema import XCOMS
 from dagtest.adapter.structure import is_mapped_operator
 from dagtest.adapter.tracked import FINISHED, TrackedRun, TrackedTask
 from dagtest.patching import Patch, Target, skips
-from dagtest.versions import UNTESTED
+from dagtest.versions import UNTESTED, since
 
 _WAITING = (None, "up_for_retry", "up_for_reschedule")
 # One success alone never settles these: they wait until everything upstream has finished.
 _PATIENT_RULES = ("all_success", "all_done", "none_failed", "none_failed_min_one_success", "none_skipped")
 _READY: Target = {(2,): "airflow.models.dagrun:DagRun._get_ready_tis", UNTESTED: None}
 _ASK_ABOUT_A_FEW = Patch(_READY, "It is called on a few tasks, in place of a pass over the run.", is_shortcut=True)
+_SCHEDULE: Target = {(2,): "airflow.models.dagrun:DagRun.schedule_tis", UNTESTED: None}
+_PLAINLY_READY = Patch(_SCHEDULE, "After nothing but successes, a plain task's first try is ready.", is_shortcut=True)
+_USUAL_DEPS = {"NotInRetryPeriodDep", "PrevDagrunDep", "TriggerRuleDep", "NotPreviouslySkippedDep"}
+_USUAL_DEPS |= {"MappedTaskUpstreamDep", "ReadyToRescheduleDep"}
 _SETUPS = moved_target("SerializedBaseOperator.get_upstreams_only_setups")
 _NO_SETUPS = skips(_SETUPS, "It walks all that lies above each task, and most DAGs have none.", (), is_shortcut=True)
 
 
-class Readiness:
+class Readiness(Rows):
     def __init__(self) -> None:
         self._candidates: defaultdict[TrackedRun, dict[TrackedTask, None]] = defaultdict(dict)
         self._affected: defaultdict[TrackedRun, dict[str, bool]] = defaultdict(dict)
@@ -31,6 +37,7 @@ class Readiness:
         self._need_their_past: defaultdict[str, dict[TrackedRun, list[str]]] = defaultdict(dict)
         """By DAG, the running runs that have tasks with depends_on_past, and those tasks."""
         self._asks_about_a_few = _ASK_ABOUT_A_FEW.is_open
+        self._knows_plain_cases = _PLAINLY_READY.is_open
 
     def has_tasks_to_consider(self) -> bool:
         return bool(self._candidates or self._affected)
@@ -76,9 +83,20 @@ class Readiness:
             waiting = [each for each in tasks if each.state in _WAITING and not each.has_worker]
             if run.state == "running" and waiting and run.dag_id not in self._paused:
                 waiting.sort(key=lambda each: (each.task_id, each.result.map_index))
-                with create_session() as session:
-                    retries += self._decide_for(run, waiting, session)
+                if waiting := [each for each in waiting if not self._schedule_if_plain(each)]:
+                    with create_session() as session:
+                        retries += self._decide_for(run, waiting, session)
         return retries
+
+    def _schedule_if_plain(self, task: TrackedTask) -> bool:
+        if not (self._knows_plain_cases and _follows_successes(task)) or self._has(
+            f"{XCOMS} WHERE key = 'skipmixin_key'"
+        ):
+            return False
+        when = ", scheduled_dttm = :now" * since(3)
+        schedule = f"UPDATE task_instance SET state = 'scheduled', try_number = 1{when} WHERE rowid = :row"
+        self._ask(schedule, {"row": task.row, "now": stored_time(datetime.now(UTC))})
+        return True
 
     def _decide_for(self, run: TrackedRun, waiting: list[TrackedTask], session: Any) -> list[tuple[TrackedTask, Any]]:
         if self._asks_about_a_few:
@@ -99,6 +117,21 @@ class Readiness:
 
 def _must_wait(run: TrackedRun, operator: Any) -> bool:
     return operator.trigger_rule in _PATIENT_RULES and any(run.unfinished[each] for each in operator.upstream_task_ids)
+
+
+def _follows_successes(task: TrackedTask) -> bool:
+    """Whether it is an ordinary task that has not been tried, waits only for those above it, and all have succeeded."""
+    run, operator = task.run, task.serialized
+    if task.state or task.result.tries or run.setups or not task.is_plain or operator.get_needs_expansion():
+        return False
+    if operator.depends_on_past or operator.inherits_from_empty_operator or operator.start_trigger_args:
+        return False
+    above = [run.tasks[task_id].values() for task_id in operator.upstream_task_ids]
+    return (
+        operator.trigger_rule in _PATIENT_RULES
+        and all(type(each).__name__ in _USUAL_DEPS for each in operator.deps)
+        and all(tasks and all(each.is_plain and each.state == "success" for each in tasks) for tasks in above)
+    )
 
 
 def _judges_of(operator: Any) -> set[str]:

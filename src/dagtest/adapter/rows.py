@@ -1,14 +1,14 @@
 """Keeps the tracked runs and tasks current row by row, so that no step reads every task again."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
-from sqlalchemy import bindparam, literal_column, select
 
 from dagtest.adapter.database import MetadataDatabase
+from dagtest.adapter.loading import load
 from dagtest.adapter.tracked import FINISHED, NewRun, TrackedRun, TrackedTask
 from dagtest.results import TaskRun
 from dagtest.versions import since
@@ -19,7 +19,7 @@ class Rows:
         self.runs: dict[int, TrackedRun] = {}
         self._by_name: dict[tuple[str, str], TrackedRun] = {}
         self._tasks: dict[int, TrackedTask] = {}
-        self._touched, self._ask = database.touched, database.own.execute
+        self._touched, self._ask, self._has = database.touched, database.own.execute, database.has
         # From Airflow 3.4 a task's instances lie in regions, and each try has its own row.
         columns = ("region_index", "region_id", "working_set") if since(3, 4) else ("map_index", "0", "1")
         index, region, current = columns
@@ -76,21 +76,23 @@ class Rows:
 
 def load_tis(tasks: Iterable[TrackedTask], session: Any) -> dict[TrackedTask, Any]:
     """Airflow's TaskInstance for each."""
-    by_row = {task.row: task for task in tasks}
-    rows = session.execute(_select_by_row(), {"rows": list(by_row)}).unique() if by_row else []
-    tis = {by_row[row]: ti for ti, row in rows}
+    by_row = "SELECT * FROM task_instance WHERE rowid = :row"
+    tis = {task: ti for task in tasks for ti in load(TaskInstance, session, by_row, row=task.row)}
     for task, ti in tis.items():
         ti.task = task.serialized
     return tis
 
 
+def read_dag_run(run_id: int, session: Any) -> Any:
+    return load(DagRun, session, "SELECT * FROM dag_run WHERE id = :id", id=run_id)[0]
+
+
 def load_dag_run(run: TrackedRun, session: Any) -> Any:
-    dag_run = session.get(DagRun, run.id)
+    dag_run = read_dag_run(run.id, session)
     dag_run.dag = run.scheduler_dag
     return dag_run
 
 
-@functools.cache
-def _select_by_row() -> Any:
-    row: Any = literal_column("task_instance.rowid")
-    return select(TaskInstance, row).where(row.in_(bindparam("rows", expanding=True)))
+def hold_dag_models(dag_ids: Iterable[str], session: Any) -> list[Any]:
+    """For as long as the caller keeps these, the session finds them with no query."""
+    return [load(DagModel, session, "SELECT * FROM dag WHERE dag_id = :id", id=dag_id) for dag_id in dag_ids]

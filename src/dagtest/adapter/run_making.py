@@ -10,7 +10,7 @@ from airflow.utils.session import create_session
 
 from dagtest.adapter.database import MetadataDatabase, read_time, stored_time
 from dagtest.adapter.names import is_a
-from dagtest.adapter.rows import Rows
+from dagtest.adapter.rows import Rows, hold_dag_models
 from dagtest.adapter.tracked import TrackedRun
 from dagtest.errors import DagtestError, did_you_mean
 from dagtest.results import RunPlan
@@ -147,8 +147,9 @@ class RunMaking(Rows, ABC):
             before = needs
             with create_session() as session:
                 self.job._create_dagruns_for_dags(session, session)
-        if self._ask("SELECT 1 FROM dag_run WHERE state = 'queued'").fetchone():
+        if queued := {dag_id for [dag_id] in self._ask("SELECT dag_id FROM dag_run WHERE state = 'queued'")}:
             with create_session() as session:
+                _held = hold_dag_models(queued, session)
                 self.job._start_queued_dagruns(session)
         self.has_asset_events()  # Taking them off the queue is no news.
         coming = "SELECT min(next_dagrun_create_after) FROM dag WHERE next_dagrun_create_after > ? AND NOT is_paused"

@@ -2,24 +2,26 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from datetime import datetime
 from typing import Any
 
 from airflow.configuration import conf as settings
 from airflow.jobs.job import Job
 from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
-from airflow.models.dagrun import DagRun
 from airflow.utils.session import create_session
 
 from dagtest.adapter.database import MetadataDatabase, stored_time
 from dagtest.adapter.effects import note_effects
+from dagtest.adapter.queries import QUERIES
 from dagtest.adapter.readiness import Readiness
-from dagtest.adapter.rows import load_dag_run
+from dagtest.adapter.repeats import REPEATS
+from dagtest.adapter.rows import hold_dag_models, load_dag_run, read_dag_run
 from dagtest.adapter.run_making import RunMaking
 from dagtest.adapter.tracked import FINISHED, Limit, TrackedRun, TrackedTask
 from dagtest.adapter.waiting import Waiting
 from dagtest.fixtures.values import Pool
-from dagtest.patching import PatchGroup, Target, mends, skips
+from dagtest.patching import PatchGroup, Target, mends, skips, speeds_up
 from dagtest.results import Interval, Run
 from dagtest.versions import since
 
@@ -44,11 +46,18 @@ class BaseScheduler(RunMaking, Waiting, Readiness):
         RunMaking.__init__(self, database, led_to)
         Readiness.__init__(self)
         note_effects(database)
+        self._database = database
         stored = self._ask("SELECT pool, slots, include_deferred FROM slot_pool")
         self._pools = {name: Pool(*size) for name, *size in stored} | dict(pools)
         self._other_pools = Pool(0 if pools else -1)  # A project with no list of pools has said nothing of them.
         self._parallelism = settings.getint("core", "parallelism") or math.inf
         self._give_own_dag.apply(self, to=self.job.scheduler_dag_bag if since(3) else self.job.dagbag)
+        self._give_loaded_dag.apply(self, to=self.job)
+
+    def shortcuts(self) -> ExitStack:
+        with REPEATS.apply({}) as undo:
+            undo.enter_context(QUERIES.apply(self._database))
+            return undo.pop_all()
 
     @mends(_BAG)
     def _give_own_dag(self, get: Any, *args: Any, **options: Any) -> Any:
@@ -56,10 +65,15 @@ class BaseScheduler(RunMaking, Waiting, Readiness):
         wanted = options.get("dag_run") or (args[0] if args else options["dag_id"])
         return self._serialized.get(getattr(wanted, "dag_id", wanted)) or get(*args, **options)
 
+    @speeds_up({(3, 1, 7): "airflow.jobs.scheduler_job_runner:SchedulerJobRunner._get_current_dag"})
+    def _give_loaded_dag(self, load: Any, dag_id: str, session: Any) -> Any:
+        """It would deserialize the DAG again for each run."""
+        return self._serialized.get(dag_id) or load(dag_id=dag_id, session=session)
+
     def track(self, run_id: int, dag: Any, parent: TrackedRun | None) -> TrackedRun:
         serialized = self.serialized(dag.dag_id)
         with create_session() as session:
-            row = session.get(DagRun, run_id)
+            row = read_dag_run(run_id, session)
         due = max(filter(None, (row.logical_date, row.run_after if since(3) else None)))
         interval = row.data_interval_start and Interval(row.data_interval_start, row.data_interval_end)
         kind = getattr(row.run_type, "value", row.run_type)
@@ -132,7 +146,8 @@ class BaseScheduler(RunMaking, Waiting, Readiness):
 
     def full_pass(self, run: TrackedRun) -> Any:
         with create_session() as session:
+            _held = hold_dag_models([run.dag_id], session)
             request = self.job._schedule_dag_run(load_dag_run(run, session), session=session)
-        if self._ask("SELECT 1 FROM dag WHERE dag_id = ? AND is_paused", [run.dag_id]).fetchone():
+        if self._has("dag WHERE dag_id = ? AND is_paused", run.dag_id):
             self._paused.add(run.dag_id)
         return request

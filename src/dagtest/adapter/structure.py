@@ -1,5 +1,6 @@
 """A DAG's tasks, edges and schedule, as plain data."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,15 @@ def _condition_text(condition: Any) -> str:
 def is_mapped_operator(task: Any) -> bool:
     """Whether it was made with `.expand()`."""
     return hasattr(task, "partial_kwargs")
+
+
+def file_of(dag: Any) -> Path:
+    return _real_path(dag.fileloc)
+
+
+@functools.lru_cache(maxsize=1024)
+def _real_path(path: str) -> Path:
+    return Path(path).resolve()
 
 
 def arguments(task: Any) -> dict[str, Any]:

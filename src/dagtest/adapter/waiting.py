@@ -36,7 +36,7 @@ class Waiting(Rows):
         return task.state == "deferred" and self.end_of_wait(task) is not None
 
     def why_waiting(self, task: TrackedTask) -> str | None:
-        if self._ask("SELECT 1 FROM dag WHERE dag_id = ? AND is_paused", [task.run.dag_id]).fetchone():
+        if self._has("dag WHERE dag_id = ? AND is_paused", task.run.dag_id):
             return "waits, since max_consecutive_failed_dag_runs has paused its DAG"
         if task.state == "awaiting_input" or (task.state == "deferred" and is_a(task.operator, "HITLOperator")):
             return "waits for a person's input or approval"

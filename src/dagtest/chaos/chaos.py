@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import date
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pytest
 
+from dagtest.adapter.structure import file_of
 from dagtest.chaos import second_runs
 from dagtest.chaos.examination import Examination, Fault
 from dagtest.chaos.hidden_failures import fail_each
@@ -97,7 +97,7 @@ class Chaos:
         if fault.test:
             fix += f"\nThis test shows it, beside {item.nodeid}:\n{textwrap.indent(fault.test, '    ')}"
         names = [each.rpartition(".")[2] for each in fault.task_ids[-1:]]
-        path = Path(dag.fileloc).resolve()
+        path = file_of(dag)
         file, line = project.relative(path), line_of(source_of(path), dag.dag_id, *names)
         # Cut only after scrubbing, which would not know half a secret.
         cause = re.sub(r"(?m)^(.{300}).+", r"\1...", scrubber.text(fault.cause))

@@ -35,6 +35,7 @@ class ProjectModules:
         self.records: dict[Path, ModuleRecord] = {}
         self.on_load: Callable[[ModuleRecord], None] | None = None
         self._project, self._airflow, self._lookups, self._guard = project, airflow, lookups, guard
+        self.closures: dict[Path, list[Path]] | None = None  # Kept while a simulation lasts.
         self.moment: datetime | None = None  # The time that a file sees as it runs. None is the present.
         self._running: list[ModuleRecord] = []
         self._before_test: dict[Path, ModuleRecord] = {}
@@ -72,7 +73,10 @@ class ProjectModules:
         return [*filter(None, named), *record.imported]
 
     def _closure(self, path: Path) -> list[Path]:
-        return closure(path, self._project.import_roots) if self.records else []
+        known = {} if self.closures is None else self.closures
+        if self.records and path not in known:
+            known[path] = closure(path, self._project.import_roots)
+        return known.get(path, [])
 
     def is_stale(self, record: ModuleRecord) -> bool:
         return (

@@ -13,6 +13,7 @@ from typing import Any
 
 from dagtest.adapter.lookups import Lookup, Lookups, Seen, advice_for
 from dagtest.adapter.protocol import AirflowAdapter
+from dagtest.adapter.structure import file_of
 from dagtest.errors import BrokenDag, DagtestError, UnknownDag, did_you_mean
 from dagtest.imports import closure, stamp
 from dagtest.parsing.modules import ProjectModules
@@ -101,14 +102,14 @@ class DagParser:
 
     def as_of(self, dag: Any, moment: datetime) -> Any:
         """`dag` as a parse at `moment` gives it, which differs only if its file reads the clock."""
-        if not self._modules.reads_clock(Path(dag.fileloc).resolve()):
+        if not self._modules.reads_clock(file_of(dag)):
             return dag
         with swapped(self._modules, moment=moment):
             return self.find(dag.dag_id)
 
     def for_worker(self, operator: Any) -> Any:
         """The task as its own worker's parse gives it, which differs only if its file asks what it is parsed for."""
-        path, (dag_id, task_id) = Path(operator.dag.fileloc).resolve(), (operator.dag_id, operator.task_id)
+        path, (dag_id, task_id) = file_of(operator.dag), (operator.dag_id, operator.task_id)
         record, context = (
             self._modules.records.get(path),
             {f"{_CONTEXT}_DAG_ID": dag_id, f"{_CONTEXT}_TASK_ID": task_id},

@@ -28,10 +28,10 @@ class DagStore:
         """Each run has its own variables, with which a file may make another DAG."""
         self._current, self._consumers_known = set(self._given), False
 
-    def add(self, *dags: Any, given: Container[str] = ()) -> None:
+    def add(self, *dags: Any, given: Container[str] = (), with_next_run: bool = False) -> None:
         for dag in dags:
             (self._given.add if dag.dag_id in given else self._given.discard)(dag.dag_id)
-            self._store(dag)
+            self._store(dag, with_next_run)
         if not self._consumers_known and any(task.outlets for dag in dags for task in dag.tasks):
             self._consumers_known = True
             for each in self._parser.asset_consumers():
@@ -51,7 +51,7 @@ class DagStore:
             with suppress(UnknownDag):
                 self.add(self._parser.find(dag_id))
 
-    def _store(self, dag: Any) -> None:
-        self._airflow.store_dag(dag)
+    def _store(self, dag: Any, with_next_run: bool = False) -> None:
+        self._airflow.store_dag(dag, with_next_run=with_next_run)
         self.dags[dag.dag_id] = dag
         self._current.add(dag.dag_id)

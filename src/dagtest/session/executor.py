@@ -12,7 +12,7 @@ from dagtest.adapter import logs
 from dagtest.adapter.overrides import Overrides
 from dagtest.adapter.protocol import Scheduler
 from dagtest.adapter.serving import is_serving, serving
-from dagtest.adapter.structure import arguments
+from dagtest.adapter.structure import arguments, file_of
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
 from dagtest.errors import DagtestError, RunFailed
 from dagtest.parsing.module_record import ModuleRecord
@@ -52,16 +52,17 @@ class FiberExecutor:
     def running(self, scheduler: Scheduler, worker_class: "type[Worker]") -> Iterator[None]:
         self._worker_class = worker_class
         with worker_class.patches(self, scheduler) as undo:
+            undo.enter_context(scheduler.shortcuts())
             undo.enter_context(logs.captured(self._log, echo=self._echo))
             undo.enter_context(leftovers_ended())
             undo.callback(self.fibers.kill_all)
-            with laid_over(email.SETTINGS), swapped(self._modules, on_load=self._isolate):
+            with laid_over(email.SETTINGS), swapped(self._modules, on_load=self._isolate, closures={}):
                 yield
 
     def prepare(self, run: TrackedRun, overrides: Overrides) -> None:
         self._overrides[run] = overrides
         overrides.prepare(run.scheduler_dag)
-        if record := self._modules.records.get(Path(run.dag.fileloc).resolve()):
+        if record := self._modules.records.get(file_of(run.dag)):
             for each in self._modules.used_by(record):
                 self._isolate(each)
 
@@ -102,7 +103,7 @@ class FiberExecutor:
         if not file.is_relative_to(self.dags_folder):
             return
         # A worker runs a DAG's file under a made-up name, so a path that is built from `__name__` leads nowhere.
-        is_nameless = file == Path(run.dag.fileloc).resolve() and path.rpartition(".")[0] not in _quoted_modules(file)
+        is_nameless = file == file_of(run.dag) and path.rpartition(".")[0] not in _quoted_modules(file)
         on_path = any(map(file.is_relative_to, self._project.deployed_python_path))
         if is_nameless or (since(3) and not on_path):
             raise ImportError(
@@ -140,7 +141,7 @@ class FiberExecutor:
             for name in params if hasattr(params, "get_param") else ():
                 data.add(vars(params.get_param(name)), [params.get_param(name).value])
         given = arguments(operator)
-        if Path(operator.dag.fileloc).resolve() in self._modules.records:
+        if file_of(operator.dag) in self._modules.records:
             data.add(None, (value for name, value in given.items() if "stream_task_ids" not in name))
         else:  # The lists in a DAG that a test has built are the test's, to watch the run with.
             data.add(None, (value for value in given.values() if hasattr(type(value), "template_fields")))

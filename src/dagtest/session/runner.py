@@ -155,7 +155,7 @@ class Runner:
         return self.parser.as_of(dag, moment) if is_parsed and moment else dag
 
     def _store(self, dags: list[Any], start: datetime | None) -> None:
-        self.store.add(*dags, given=self._given_ids)
+        self.store.add(*dags, given=self._given_ids, with_next_run=self._is_span)
         for dag in dags:
             self.store.dags[dag.dag_id] = self._as_of(dag, start)
 

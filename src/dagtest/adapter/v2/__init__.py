@@ -4,11 +4,14 @@ import atexit
 from collections.abc import Mapping
 from typing import Any
 
-from dagtest.adapter.base import BaseAdapter, refuse_nan
+from dagtest.adapter.base import BaseAdapter
 from dagtest.adapter.protocol import Scheduler
 from dagtest.adapter.timetable import FIXED_DAY
 from dagtest.fixtures.values import Pool
-from dagtest.patching import after_import
+from dagtest.patching import Patch, after_import
+
+_TO_DICT = "airflow.serialization.serialized_objects:SerializedDAG.to_dict"
+_SERIALIZED = Patch(_TO_DICT, "That has just been done.", lambda done, _: lambda _: done, is_shortcut=True)
 
 
 class Airflow2(BaseAdapter):
@@ -29,18 +32,14 @@ class Airflow2(BaseAdapter):
         set_committed_value(instance, "dag_run", run)
         return dict(instance.get_template_context().items())
 
-    def store_dag(self, dag: Any) -> None:
+    def _write(self, dag: Any, serialized: dict[str, Any]) -> None:
         from airflow.models.dag import DAG
         from airflow.models.serialized_dag import SerializedDagModel
         from airflow.utils.session import create_session
 
-        with create_session() as session:
-            with self._serializing(dag):
-                SerializedDagModel.write_dag(dag, session=session)
-                for stored in (*session.new, *session.dirty):
-                    refuse_nan(stored.data)
+        with create_session() as session, _SERIALIZED.apply(serialized):
+            SerializedDagModel.write_dag(dag, session=session)
             DAG.bulk_write_to_db([dag], session=session)
-        self._database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
 
     def start_scheduler(self, pools: Mapping[str, Pool], led_to: Mapping[int, list[int]]) -> tuple[Scheduler, Any]:
         from dagtest.adapter.v2.scheduler import Scheduler2

@@ -38,22 +38,23 @@ class Airflow3(BaseAdapter):
         occasional = dict.fromkeys(name for name in _IN_SOME_CONTEXTS if name in Context.__annotations__)
         return occasional | dict(instance.get_template_context())
 
-    def store_dag(self, dag: Any) -> None:
+    def store_dag(self, dag: Any, *, with_next_run: bool) -> None:
+        dag.relative_fileloc = dag.relative_fileloc or dag.fileloc  # A DAG built in a test has none.
+        super().store_dag(dag, with_next_run=with_next_run)
+
+    def _write(self, dag: Any, serialized: dict[str, Any]) -> None:
         from airflow.models.dagbundle import DagBundleModel
         from airflow.models.serialized_dag import SerializedDagModel
         from airflow.serialization.serialized_objects import LazyDeserializedDAG
         from airflow.utils.session import create_session
 
-        dag.relative_fileloc = dag.relative_fileloc or dag.fileloc  # A DAG built in a test has none.
-        with self._serializing(dag):
-            lazy = LazyDeserializedDAG(data=self._to_dict(dag))
+        lazy = LazyDeserializedDAG(data=serialized)
         with create_session() as session:
             if not session.get(DagBundleModel, BUNDLE):
                 session.add(DagBundleModel(name=BUNDLE))
                 session.flush()
             moved("SerializedDAG").bulk_write_to_db(BUNDLE, None, [lazy], session=session)
             SerializedDagModel.write_dag(lazy, bundle_name=BUNDLE, session=session)
-        self._database.own.execute("UPDATE dag SET is_paused = 0 WHERE dag_id = ?", [dag.dag_id])
         if is_on_assets(dag):  # It takes only events that came after it, in real time.
             for table in ("dag_schedule_asset_reference", "dag_schedule_asset_alias_reference"):
                 self._database.own.execute(f"UPDATE {table} SET created_at = '1970-01-01 00:00:00.000000'")

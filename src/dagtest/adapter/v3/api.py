@@ -4,12 +4,13 @@ The stock in-process server builds every past version of the API, and sends each
 A request that this shortcut cannot serve goes to that server instead.
 """
 
+import copy
 import functools
 import inspect
 import json
 import uuid
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Coroutine, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -31,28 +32,20 @@ class Server:
 
         self._httpx = client.httpx2 if since(3, 4) else client.httpx
         self._state = SimpleNamespace(dag_bag=None)
-        self._answer: Callable[..., Any] = lambda _, serve: serve()
+        self._blank_client = client.Client(base_url=None, token="", dry_run=True, transport=self, trust_env=False)
+        self._blank_client.base_url = "http://in-process.invalid./"
         self.fallbacks = 0
         self.routes = Routes()
 
-    def using(self, scheduler_bag: Any, answer: Callable[..., Any]) -> ExitStack:
-        """`answer` is given each request, and a function that serves it."""
+    def using(self, scheduler_bag: Any) -> AbstractContextManager[None]:
         from airflow.api_fastapi.common.dagbag import create_dag_bag
 
         self.routes.find("PATCH", "/task-instances/")  # Every run needs these, so they are imported with the rest.
-        undo = ExitStack()
-        undo.enter_context(swapped(self._state, dag_bag=scheduler_bag if since(3, 1) else create_dag_bag()))
-        undo.enter_context(swapped(self, _answer=answer))
-        return undo
+        return swapped(self._state, dag_bag=scheduler_bag if since(3, 1) else create_dag_bag())
 
     def client(self, attempt_id: Any) -> Any:
-        from airflow.sdk.api.client import Client
-
-        client = Client(base_url=None, token="", dry_run=True, transport=self, trust_env=False)
-        _send_once.apply(client, to=client)
-        client.base_url = "http://in-process.invalid./"
-        if attempt_id:
-            client.headers[_ATTEMPT] = str(attempt_id)
+        client = copy.copy(self._blank_client)
+        _send_once.apply(self, client, {_ATTEMPT: str(attempt_id)} if attempt_id else {}, to=client)
         return client
 
     def handle_request(self, sent: Any) -> Any:
@@ -61,7 +54,7 @@ class Server:
 
         with serving():
             try:
-                status, body, headers = self._answer(sent, lambda: self._serve(sent))
+                status, body, headers = self._serve(sent)
             except HTTPException as error:
                 status, headers = error.status_code, {}
                 body = json.dumps({"detail": error.detail}, default=str).encode()
@@ -184,12 +177,16 @@ def _async_session() -> Iterator[Any]:
 
 
 @mends("airflow.sdk.api.client:Client.request")
-def _send_once(client: Any, _: Any, *args: Any, **options: Any) -> Any:
+def _send_once(server: Server, client: Any, identity: dict[str, str], _: Any, *args: Any, **options: Any) -> Any:
     """It sends again after a server error, which in this process does not pass with time."""
-    options.pop("retry", None)
-    if options.get("content") is not None:
-        options["headers"] = {"content-type": "application/json", **(options.get("headers") or {})}
-    return super(type(client), client).request(*args, **options)
+    headers = {"content-type": "application/json", **identity, **(options.get("headers") or {})}
+    parts = {name: options.get(name) for name in ("content", "json", "params")}
+    reply = server.handle_request(sent := client.build_request(*args, headers=headers, **parts))
+    reply.request = sent
+    reply.read()
+    for check in client.event_hooks["response"]:
+        check(reply)
+    return reply
 
 
 @functools.cache

@@ -58,9 +58,6 @@ class Routes:
             self._prefixes = []
         return None
 
-    def module(self, name: str) -> ModuleType | None:
-        return self._modules.get(f"{_PACKAGE}.{name}")
-
     @functools.cached_property
     def _prefixes(self) -> list[tuple[str, str]]:
         """Run the package's `__init__` with each module's name standing in for its router."""

@@ -2,57 +2,65 @@
 
 import copy
 import json
+import os
+import re
+import sqlite3
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar
+from uuid import uuid4
 
-from airflow.api_fastapi.execution_api.datamodels.taskinstance import TIRunContext
+from airflow.api_fastapi.execution_api.datamodels.taskinstance import DagRun
 from airflow.configuration import conf
-from airflow.models.dagrun import DagRun
+from airflow.sdk.api import client
 from airflow.sdk.execution_time.comms import GetXComSequenceSlice, XComResult, XComSequenceIndexResult
 from airflow.utils.session import create_session
 
 from dagtest.adapter.database import stored_time
+from dagtest.adapter.rows import read_dag_run
+from dagtest.adapter.serving import serving
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
-from dagtest.adapter.v3.api import server
-from dagtest.adapter.worker import Workers
-from dagtest.patching import Patch, speeds_up
-from dagtest.versions import UNTESTED
+from dagtest.adapter.worker import Worker, Workers
+from dagtest.patching import Patch, PatchGroup, Target, speeds_up
+from dagtest.versions import UNTESTED, since
 
-Reply = tuple[int, bytes, Any]
+REQUESTS = PatchGroup()
+
+
+def _request(operation: str) -> Target:
+    return {(3,): f"airflow.sdk.api.client:{operation}", UNTESTED: None}
 
 
 def _answers_for(operation: str, reason: str) -> Patch:
-    return Patch({(3,): f"airflow.sdk.api.client:{operation}", UNTESTED: None}, reason, is_shortcut=True)
+    return Patch(_request(operation), reason, is_shortcut=True)
 
 
-_START = _answers_for("TaskInstanceOperations.start", "First tries get replies that differ only in their run.")
-_SUCCEED = _answers_for("TaskInstanceOperations.succeed", "A plain success is one UPDATE.")
+_PUSH = _answers_for("XComOperations.set", "A task's own, new XCom is one INSERT.")
 _PULL = _answers_for("XComOperations.get", "What a plain task has pushed is at hand.")
 _ITEM = _answers_for("XComOperations.get_sequence_item", "One request for them all serves a loop over mapped results.")
 _RENDERED = _answers_for("TaskInstanceOperations.set_rtif", "Rendered fields are stored only for the web pages.")
 
-
-@speeds_up({(3, 4): "airflow.api_fastapi.execution_api.routes.xcoms:_find_writer_id", UNTESTED: None})
-def _own_id(task: TrackedTask, find: Any, token: Any, **asked: Any) -> Any:
-    """It loads the task instance, only to see that it pushes its own XCom."""
-    own = {"dag_id": task.run.dag_id, "run_id": task.run.run_id, "task_id": task.task_id, "map_index": -1}
-    return token.id if token.id.int and own == {name: asked[name] for name in own} else find(token, **asked)
+_INSERT_XCOM = (
+    "INSERT INTO xcom_v2 (id, task_instance_id, dag_result, key, value, timestamp) SELECT :id, id, 0, "
+    if since(3, 4)
+    else "INSERT INTO xcom (dag_run_id, dag_id, run_id, task_id, map_index, key, value, timestamp) "
+    "SELECT :run, dag_id, run_id, task_id, map_index, "
+) + ":key, :value, :now FROM task_instance WHERE rowid = :row"
 
 
 class Shortcuts:
-    _plain_starts: ClassVar[dict[int, dict[str, Any]]] = {}  # By the most tries that the task has.
+    _plain_starts: ClassVar[dict[int, Any]] = {}  # By the most tries that the task has.
 
     def __init__(self, workers: Workers) -> None:
         self._workers, self._ask = workers, workers.database.own.execute
-        self._starts: dict[Any, dict[str, Any]] = {}
+        self._starts: dict[Any, str] = {}
         self._sequence: tuple[Any, list[Any]] = None, []  # What a task is looping over, and its items.
-        self._open = {patch for patch in (_START, _SUCCEED, _PULL, _ITEM, _RENDERED) if patch.is_open}
-        if conf.getboolean("state_store", "clear_on_success", fallback=False):
-            self._open -= {_START, _SUCCEED}
+        self._open = {patch for patch in (_PUSH, _PULL, _ITEM, _RENDERED) if patch.is_open}
+        self._success_does_more = conf.getboolean("state_store", "clear_on_success", fallback=False)
 
-    def reply(self, run: TrackedRun, message: Any, send: Callable[[Any], Any]) -> Any:
+    def reply(self, worker: Worker, message: Any, send: Callable[[Any], Any]) -> Any:
         """To a message from a task to its supervisor."""
         kind = type(message).__name__
         if kind == "GetXComSequenceItem" and _ITEM in self._open:
@@ -60,21 +68,30 @@ class Shortcuts:
         self._sequence = None, []
         if kind == "SetRenderedFields" and _RENDERED in self._open:
             return None
-        return (kind == "GetXCom" and _PULL in self._open and _known_xcom(run, message)) or send(message)
+        if kind == "SetXCom" and _PUSH in self._open and self._push(message):
+            return None
+        return (kind == "GetXCom" and _PULL in self._open and _known_xcom(worker.run, message)) or send(message)
 
-    def answer(self, sent: Any, serve: Callable[[], Reply]) -> Reply:
-        """To a request from a supervisor to the API server."""
+    @property
+    def _task(self) -> TrackedTask | None:
+        """The one that is running, unless it is in a loop."""
         task = self._workers.current and self._workers.current.task
-        if task and sent.method == "POST" and task.is_plain and (xcoms := server().routes.module("xcoms")):
-            with _own_id.apply(task, to=xcoms):
-                return serve()
-        if task and sent.method == "PATCH" and (task.is_plain or task.serialized.get_needs_expansion()):
-            action = sent.url.path.rpartition("/")[2]
-            if action == "run" and _START in self._open:
-                return self._start(task, json.loads(sent.read()), serve)
-            if action == "state" and _SUCCEED in self._open and self._succeed(task, json.loads(sent.read())):
-                return 204, b"", {}
-        return serve()
+        return task if task and (task.is_plain or task.serialized.get_needs_expansion()) else None
+
+    def _push(self, message: Any) -> bool:
+        """Whatever is amiss is left for the server to refuse in its own words."""
+        if not (task := self._task) or message.value is None or not re.fullmatch(r"[a-zA-Z]\w*", message.key, re.ASCII):
+            return False
+        own = {"dag_id": task.run.dag_id, "run_id": task.run.run_id, "task_id": task.task_id}
+        given = {"map_index": -1} | message.model_dump(exclude={"key", "value"}, exclude_defaults=True)
+        if given != own | {"map_index": task.result.map_index}:
+            return False
+        row = {"id": uuid4().hex, "run": task.run.id, "row": task.row, "now": stored_time(datetime.now(UTC))}
+        try:
+            text = json.dumps(message.value, allow_nan=False, ensure_ascii=False)
+            return self._ask(_INSERT_XCOM, row | {"key": message.key, "value": text}).rowcount == 1
+        except (ValueError, sqlite3.Error):
+            return False
 
     def _item(self, message: Any, send: Callable[[Any], Any]) -> Any:
         asked = message.model_dump(exclude={"offset", "type"})
@@ -84,43 +101,50 @@ class Shortcuts:
             return XComSequenceIndexResult.model_construct(root=copy.deepcopy(self._sequence[1][message.offset]))
         return None
 
-    def _start(self, task: TrackedTask, body: dict[str, Any], serve: Callable[[], Reply]) -> Reply:
+    @speeds_up(_request("TaskInstanceOperations.start"), REQUESTS)
+    def _start(self, start: Any, *args: Any, **options: Any) -> Any:
         """The first start of a task with nothing mapped above it tells only of the run and of the task's retries."""
-        if task.launches > 1 or any(each.get_needs_expansion() for each in task.serialized.upstream_list):
-            return serve()
+        task = self._task
+        if not task or task.launches > 1 or any(each.get_needs_expansion() for each in task.serialized.upstream_list):
+            return start(*args, **options)
         tries = "SELECT max_tries, next_method FROM task_instance WHERE rowid = ?"
         [[most_tries, resumes]] = self._ask(tries, [task.row])
-        if resumes or task.result.tries != 1:
-            return serve()
+        if resumes or task.result.tries != 1 or self._success_does_more:
+            return start(*args, **options)
         key = task.run, most_tries, None if task.is_plain else (task.task_id, task.place[0])
         is_usual = task.is_plain and task.run.result.run_type != "asset_triggered"
         if key not in self._starts and is_usual and most_tries in self._plain_starts:
-            with create_session() as session:
-                told = TIRunContext(dag_run=session.get(DagRun, task.run.id), max_tries=most_tries)
-            self._starts[key] = self._plain_starts[most_tries] | told.model_dump(mode="json", exclude_unset=True)
+            with serving(), create_session() as session:
+                run = DagRun.model_validate(read_dag_run(task.run.id, session))
+            told = {"dag_run": run.model_dump(mode="json", exclude_unset=True)}
+            self._starts[key] = json.dumps(self._plain_starts[most_tries] | told)
         if key not in self._starts:
-            context = json.loads((reply := serve())[1])
+            context = (reply := start(*args, **options)).model_dump(mode="json", exclude_unset=True)
             if not context.get("xcom_keys_to_clear") and not context.get("loop"):
-                self._starts[key] = context
+                self._starts[key] = json.dumps(context)
                 self._plain_starts.update({most_tries: context} if is_usual else {})
             return reply
-        start = "UPDATE task_instance SET state = 'running', start_date = ?, hostname = ?, pid = ? WHERE rowid = ?"
-        self._ask(start, [stored_time(datetime.now(UTC)), body["hostname"], body["pid"], task.row])
-        context = self._starts[key]
-        if "upstream_map_indexes" in context:
-            context["upstream_map_indexes"] = dict.fromkeys(task.serialized.upstream_task_ids)
-        return 200, json.dumps(context).encode(), {}
+        run = "UPDATE task_instance SET state = 'running', start_date = ?, hostname = ?, pid = ? WHERE rowid = ?"
+        self._ask(run, [stored_time(datetime.now(UTC)), self._hostname, os.getpid(), task.row])
+        reply = client.TIRunContext.model_validate_json(self._starts[key])
+        if "upstream_map_indexes" in reply.model_fields_set:
+            reply.upstream_map_indexes = dict.fromkeys(task.serialized.upstream_task_ids)
+        return reply
 
-    def _succeed(self, task: TrackedTask, body: dict[str, Any]) -> bool:
+    @cached_property
+    def _hostname(self) -> str:
+        return client.get_hostname()
+
+    @speeds_up(_request("TaskInstanceOperations.succeed"), REQUESTS)
+    def _succeed(self, succeed: Any, operations: Any, id: Any, when: datetime, **more: Any) -> None:
         """A success that brings no asset event, nor anything else, is only stored."""
-        if body.get("state") != "success" or {name for name, value in body.items() if value} != {"state", "end_date"}:
-            return False
-        done = self._ask(
+        store = (
             "UPDATE task_instance SET state = 'success', end_date = :end, next_method = NULL, next_kwargs = NULL, "
-            "duration = (julianday(:end) - julianday(start_date)) * 86400 WHERE rowid = :row AND state = 'running'",
-            {"end": stored_time(datetime.fromisoformat(body["end_date"])), "row": task.row},
+            "duration = (julianday(:end) - julianday(start_date)) * 86400 WHERE rowid = :row AND state = 'running'"
         )
-        return done.rowcount == 1
+        task = None if self._success_does_more or any(more.values()) else self._task
+        if not (task and self._ask(store, {"end": stored_time(when), "row": task.row}).rowcount):
+            succeed(operations, id=id, when=when, **more)
 
 
 def _known_xcom(run: TrackedRun, message: Any) -> Any:

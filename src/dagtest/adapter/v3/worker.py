@@ -22,7 +22,7 @@ from dagtest.adapter.serving import is_serving, serving
 from dagtest.adapter.tracked import TrackedRun
 from dagtest.adapter.v3 import api, deadlines
 from dagtest.adapter.v3.channel import BUNDLE, SUPERVISOR, TASK_RUNNER, IdleChannel, supervisor_class
-from dagtest.adapter.v3.shortcuts import Shortcuts
+from dagtest.adapter.v3.shortcuts import REQUESTS, Shortcuts
 from dagtest.adapter.worker import Worker, Workers
 from dagtest.patching import Patch, PatchGroup, mends, speeds_up, swapped
 from dagtest.sandbox.time.fibers import Killed
@@ -98,7 +98,7 @@ def _hear_message(workers: Workers, shortcuts: Shortcuts, send: Any, channel: An
     if is_a(msg, "SucceedTask", "TaskState", "RetryTask") and (fiber := workers.fibers.current):
         # The task has its final state. A worker that is still busy with callbacks after a while is killed.
         fiber.stopped_at = workers.fibers.clock.seconds + conf.getfloat("core", "task_success_overtime")
-    reply = shortcuts.reply(worker.run, msg, lambda message: send(channel, message))
+    reply = shortcuts.reply(worker, msg, lambda message: send(channel, message))
     if is_a(msg, "SetXCom", "DeleteXCom"):
         _note_xcom(worker, msg)
     return reply
@@ -145,7 +145,8 @@ class Worker3(Worker):
         with _DURING_A_RUN.apply(workers) as undo:
             undo.enter_context(swapped(workers.database, is_barred=lambda: workers.current is not None))
             undo.enter_context(_hear_message.apply(workers, shortcuts))
-            undo.enter_context(api.server().using(scheduler.job.scheduler_dag_bag, shortcuts.answer))
+            undo.enter_context(REQUESTS.apply(shortcuts))
+            undo.enter_context(api.server().using(scheduler.job.scheduler_dag_bag))
             return undo.pop_all()
 
     def __enter__(self) -> None:
