@@ -22,6 +22,7 @@ from dagtest.versions import UNTESTED, Version, since
 QUERIES = PatchGroup()
 
 _RUN, _JOB = "airflow.models.dagrun:DagRun", "airflow.jobs.scheduler_job_runner:SchedulerJobRunner"
+_SERIALIZED = "airflow.models.serialized_dag:SerializedDagModel"
 _written: dict[tuple[str, str], tuple[str, Any]] = {}
 _signature = functools.cache(inspect.signature)
 
@@ -96,11 +97,13 @@ _write_once(_between(f"{_RUN}.active_runs_of_dags", (2,)), dict)
 _write_once(_between(f"{_RUN}.fetch_task_instances", (2,)), list, "dag_id", "run_id")
 _write_once(_between(f"{_RUN}.get_queued_dag_runs_to_set_running", (3,)), _Scalars)
 _write_once(_between("airflow.models.dag_version:DagVersion.get_latest_version", (3,)), _first, "dag_id")
+_write_once(_between(f"{_SERIALIZED}.get", (3,)), _first, "dag_id")
 _in_airflow_2 = functools.partial(_between, first=(2,), last=(3,))
 _write_once(_in_airflow_2(f"{_RUN}.next_dagruns_to_examine"), _Scalars)
 _write_once(_in_airflow_2(f"{_RUN}.get_previous_dagrun"), _first, "dag_run.dag_id", "dag_run.execution_date")
 _write_once(_in_airflow_2(f"{_RUN}.fetch_task_instance"), _first, "dag_id", "dag_run_id", "task_id", "map_index")
 _write_once(_in_airflow_2(f"{_DAG}DAG.get_num_active_runs"), _value, "self.dag_id")
+_write_once(_in_airflow_2(f"{_SERIALIZED}.get_latest_version_hash"), _value, "dag_id")
 
 
 @speeds_up(_between(f"{_JOB}._create_dagruns_for_partitioned_asset_dags", (3, 2)), QUERIES)

@@ -8,10 +8,11 @@ from airflow.utils.session import create_session
 
 from dagtest.adapter.database import stored_time
 from dagtest.adapter.names import moved_target
-from dagtest.adapter.rows import Rows, load_dag_run, load_tis
+from dagtest.adapter.rows import load_dag_run, load_tis
 from dagtest.adapter.schema import XCOMS
 from dagtest.adapter.structure import is_mapped_operator
 from dagtest.adapter.tracked import FINISHED, TrackedRun, TrackedTask
+from dagtest.adapter.waiting import Waiting
 from dagtest.patching import Patch, Target, skips
 from dagtest.versions import UNTESTED, since
 
@@ -21,14 +22,15 @@ _PATIENT_RULES = ("all_success", "all_done", "none_failed", "none_failed_min_one
 _READY: Target = {(2,): "airflow.models.dagrun:DagRun._get_ready_tis", UNTESTED: None}
 _ASK_ABOUT_A_FEW = Patch(_READY, "It is called on a few tasks, in place of a pass over the run.", is_shortcut=True)
 _SCHEDULE: Target = {(2,): "airflow.models.dagrun:DagRun.schedule_tis", UNTESTED: None}
-_PLAINLY_READY = Patch(_SCHEDULE, "After nothing but successes, a plain task's first try is ready.", is_shortcut=True)
+_PLAINLY_READY = Patch(_SCHEDULE, "After nothing but successes, a plain task that is due is ready.", is_shortcut=True)
 _USUAL_DEPS = {"NotInRetryPeriodDep", "PrevDagrunDep", "TriggerRuleDep", "NotPreviouslySkippedDep"}
 _USUAL_DEPS |= {"MappedTaskUpstreamDep", "ReadyToRescheduleDep"}
+_SKIPS = f"{XCOMS} WHERE key = 'skipmixin_key'"
 _SETUPS = moved_target("SerializedBaseOperator.get_upstreams_only_setups")
 _NO_SETUPS = skips(_SETUPS, "It walks all that lies above each task, and most DAGs have none.", (), is_shortcut=True)
 
 
-class Readiness(Rows):
+class Readiness(Waiting):
     def __init__(self) -> None:
         self._candidates: defaultdict[TrackedRun, dict[TrackedTask, None]] = defaultdict(dict)
         self._affected: defaultdict[TrackedRun, dict[str, bool]] = defaultdict(dict)
@@ -89,13 +91,15 @@ class Readiness(Rows):
         return retries
 
     def _schedule_if_plain(self, task: TrackedTask) -> bool:
-        if not (self._knows_plain_cases and _follows_successes(task)) or self._has(
-            f"{XCOMS} WHERE key = 'skipmixin_key'"
-        ):
+        now = datetime.now(UTC)
+        if task.state == "up_for_reschedule":
+            is_due = (self.end_of_wait(task) or now) <= now
+        else:
+            is_due = not task.state and not task.result.tries
+        if not (self._knows_plain_cases and is_due and _follows_successes(task)) or self._has(_SKIPS):
             return False
-        when = ", scheduled_dttm = :now" * since(3)
-        schedule = f"UPDATE task_instance SET state = 'scheduled', try_number = 1{when} WHERE rowid = :row"
-        self._ask(schedule, {"row": task.row, "now": stored_time(datetime.now(UTC))})
+        changes = "state = 'scheduled', try_number = max(try_number, 1)" + ", scheduled_dttm = :now" * since(3)
+        self._ask(f"UPDATE task_instance SET {changes} WHERE rowid = :row", {"row": task.row, "now": stored_time(now)})
         return True
 
     def _decide_for(self, run: TrackedRun, waiting: list[TrackedTask], session: Any) -> list[tuple[TrackedTask, Any]]:
@@ -120,9 +124,9 @@ def _must_wait(run: TrackedRun, operator: Any) -> bool:
 
 
 def _follows_successes(task: TrackedTask) -> bool:
-    """Whether it is an ordinary task that has not been tried, waits only for those above it, and all have succeeded."""
+    """Whether it is an ordinary task that waits only for those above it, and they have all succeeded."""
     run, operator = task.run, task.serialized
-    if task.state or task.result.tries or run.setups or not task.is_plain or operator.get_needs_expansion():
+    if run.setups or not task.is_plain or operator.get_needs_expansion():
         return False
     if operator.depends_on_past or operator.inherits_from_empty_operator or operator.start_trigger_args:
         return False

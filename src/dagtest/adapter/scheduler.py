@@ -19,7 +19,6 @@ from dagtest.adapter.repeats import REPEATS
 from dagtest.adapter.rows import hold_dag_models, load_dag_run, read_dag_run
 from dagtest.adapter.run_making import RunMaking
 from dagtest.adapter.tracked import FINISHED, Limit, TrackedRun, TrackedTask
-from dagtest.adapter.waiting import Waiting
 from dagtest.fixtures.values import Pool
 from dagtest.patching import PatchGroup, Target, mends, skips, speeds_up
 from dagtest.results import Interval, Run
@@ -37,7 +36,7 @@ _BAG: Target = {
 }
 
 
-class BaseScheduler(RunMaking, Waiting, Readiness):
+class BaseScheduler(RunMaking, Readiness):
     QUEUED_AS: str  # The state in which its worker expects a task.
 
     def __init__(self, database: MetadataDatabase, pools: Mapping[str, Pool], led_to: Mapping[int, list[int]]) -> None:

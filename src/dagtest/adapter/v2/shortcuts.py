@@ -15,7 +15,10 @@ from dagtest.adapter.worker import Workers
 from dagtest.patching import PatchGroup, skips, speeds_up
 
 _MODULE = "airflow.models.taskinstance"
-SHORTCUTS = PatchGroup([skips(f"{_MODULE}:_update_rtif", "Only the web pages read them.", is_shortcut=True)])
+SHORTCUTS = PatchGroup(
+    skips(f"{_MODULE}:{name}", "Only the web pages read what it stores.", is_shortcut=True)
+    for name in ("_update_rtif", "_add_log")
+)
 _PUSH = (
     "REPLACE INTO xcom (dag_run_id, dag_id, run_id, task_id, map_index, key, value, timestamp) SELECT id, dag_id, "
     "run_id, :task_id, :map_index, :key, :value, :now FROM dag_run WHERE dag_id = :dag_id AND run_id = :run_id"

@@ -18,7 +18,7 @@ from airflow.sdk.api import client
 from airflow.sdk.execution_time.comms import GetXComSequenceSlice, XComResult, XComSequenceIndexResult
 from airflow.utils.session import create_session
 
-from dagtest.adapter.database import stored_time
+from dagtest.adapter.database import read_time, stored_time
 from dagtest.adapter.rows import read_dag_run
 from dagtest.adapter.serving import serving
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
@@ -48,10 +48,22 @@ _INSERT_XCOM = (
     else "INSERT INTO xcom (dag_run_id, dag_id, run_id, task_id, map_index, key, value, timestamp) "
     "SELECT :run, dag_id, run_id, task_id, map_index, "
 ) + ":key, :value, :now FROM task_instance WHERE rowid = :row"
+_TRIES = (
+    "SELECT max_tries, next_method, count(r.id), min(r.start_date) FROM task_instance t "
+    "LEFT JOIN task_reschedule r ON r.ti_id = t.id WHERE t.rowid = ?"
+)
+_LEAVE = (
+    "UPDATE task_instance SET state = :state, end_date = :end, next_method = NULL, next_kwargs = NULL, "
+    "duration = (julianday(:end) - julianday(start_date)) * 86400 WHERE rowid = :row AND state = 'running'"
+)
+_RESCHEDULE = (
+    "INSERT INTO task_reschedule (ti_id, start_date, end_date, reschedule_date, duration) "
+    "SELECT id, ?, ?, ?, 0 FROM task_instance WHERE rowid = ?"
+)
 
 
 class Shortcuts:
-    _plain_starts: ClassVar[dict[int, Any]] = {}  # By the most tries that the task has.
+    _plain_starts: ClassVar[dict[tuple[int, int], Any]] = {}  # By the try, and the most that the task has.
 
     def __init__(self, workers: Workers) -> None:
         self._workers, self._ask = workers, workers.database.own.execute
@@ -103,30 +115,33 @@ class Shortcuts:
 
     @speeds_up(_request("TaskInstanceOperations.start"), REQUESTS)
     def _start(self, start: Any, *args: Any, **options: Any) -> Any:
-        """The first start of a task with nothing mapped above it tells only of the run and of the task's retries."""
+        """For a task with no XCom to clear and nothing mapped above it, it tells only of the run and the tries."""
         task = self._task
-        if not task or task.launches > 1 or any(each.get_needs_expansion() for each in task.serialized.upstream_list):
+        if not task or task.pushed or any(each.get_needs_expansion() for each in task.serialized.upstream_list):
             return start(*args, **options)
-        tries = "SELECT max_tries, next_method FROM task_instance WHERE rowid = ?"
-        [[most_tries, resumes]] = self._ask(tries, [task.row])
-        if resumes or task.result.tries != 1 or self._success_does_more:
+        [[most_tries, resumes, reschedules, first_poke]] = self._ask(_TRIES, [task.row])
+        if resumes or not task.run.xcoms_are_known:
             return start(*args, **options)
-        key = task.run, most_tries, None if task.is_plain else (task.task_id, task.place[0])
+        tries = task.result.tries, most_tries
+        key = task.run, task.run.started, tries, None if task.is_plain else (task.task_id, task.place[0])
         is_usual = task.is_plain and task.run.result.run_type != "asset_triggered"
-        if key not in self._starts and is_usual and most_tries in self._plain_starts:
+        if key not in self._starts and is_usual and tries in self._plain_starts:
             with serving(), create_session() as session:
                 run = DagRun.model_validate(read_dag_run(task.run.id, session))
             told = {"dag_run": run.model_dump(mode="json", exclude_unset=True)}
-            self._starts[key] = json.dumps(self._plain_starts[most_tries] | told)
+            self._starts[key] = json.dumps(self._plain_starts[tries] | told)
         if key not in self._starts:
             context = (reply := start(*args, **options)).model_dump(mode="json", exclude_unset=True)
-            if not context.get("xcom_keys_to_clear") and not context.get("loop"):
+            if not (reschedules or context.get("xcom_keys_to_clear") or context.get("loop")):
                 self._starts[key] = json.dumps(context)
-                self._plain_starts.update({most_tries: context} if is_usual else {})
+                self._plain_starts.update({tries: context} if is_usual else {})
             return reply
         run = "UPDATE task_instance SET state = 'running', start_date = ?, hostname = ?, pid = ? WHERE rowid = ?"
         self._ask(run, [stored_time(datetime.now(UTC)), self._hostname, os.getpid(), task.row])
         reply = client.TIRunContext.model_validate_json(self._starts[key])
+        reply.task_reschedule_count = reschedules
+        if reschedules and "first_task_reschedule_start_date" in type(reply).model_fields:
+            reply.first_task_reschedule_start_date = read_time(first_poke)
         if "upstream_map_indexes" in reply.model_fields_set:
             reply.upstream_map_indexes = dict.fromkeys(task.serialized.upstream_task_ids)
         return reply
@@ -138,13 +153,22 @@ class Shortcuts:
     @speeds_up(_request("TaskInstanceOperations.succeed"), REQUESTS)
     def _succeed(self, succeed: Any, operations: Any, id: Any, when: datetime, **more: Any) -> None:
         """A success that brings no asset event, nor anything else, is only stored."""
-        store = (
-            "UPDATE task_instance SET state = 'success', end_date = :end, next_method = NULL, next_kwargs = NULL, "
-            "duration = (julianday(:end) - julianday(start_date)) * 86400 WHERE rowid = :row AND state = 'running'"
-        )
-        task = None if self._success_does_more or any(more.values()) else self._task
-        if not (task and self._ask(store, {"end": stored_time(when), "row": task.row}).rowcount):
+        if self._success_does_more or any(more.values()) or not self._leave_worker("success", when):
             succeed(operations, id=id, when=when, **more)
+
+    @speeds_up(_request("TaskInstanceOperations.reschedule"), REQUESTS)
+    def _reschedule(self, reschedule: Any, operations: Any, attempt: Any, message: Any) -> None:
+        """It is only stored."""
+        if task := self._leave_worker("up_for_reschedule", message.end_date):
+            times = datetime.now(UTC), message.end_date, message.reschedule_date
+            self._ask(_RESCHEDULE, [*map(stored_time, times), task.row])
+        else:
+            reschedule(operations, attempt, message)
+
+    def _leave_worker(self, state: str, when: datetime) -> TrackedTask | None:
+        """Gives the task, unless something else has set its state."""
+        task, values = self._task, {"state": state, "end": stored_time(when)}
+        return task if task and self._ask(_LEAVE, values | {"row": task.row}).rowcount else None
 
 
 def _known_xcom(run: TrackedRun, message: Any) -> Any:
