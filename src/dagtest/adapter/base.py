@@ -182,7 +182,7 @@ class BaseAdapter(ABC):
     def sample_dag(self) -> Any:
         with moved("DAG")("dagtest_warm_up", start_date=datetime(2025, 1, 1, tzinfo=UTC), schedule="@daily") as dag:
             step = moved("task")(lambda number: number + 1, task_id="step")
-            step(step(1))
+            step.expand(number=[step(step(1))])  # Plain tasks would not need Airflow 3's API server.
         return dag
 
     def through_dag_test(self, dag: Any, plan: RunPlan, options: Any, play: Callable[[], TrackedRun]) -> Any:

@@ -1,4 +1,4 @@
-"""Puts off slow imports that no run needs, until something does need them."""
+"""Puts off slow imports that few runs need, until something does need them."""
 
 import importlib
 import sys
@@ -11,14 +11,15 @@ from dagtest.patching import Patch, Target, after_import
 
 def _put_off(target: Target, library: str, *classes: str) -> tuple[Patch, str, tuple[str, ...]]:
     """`target` is what its module makes of the library. `classes` are only named there, and get placeholders."""
-    return Patch(target, f"It imports {library}, which no run uses.", is_shortcut=True), library, classes
+    return Patch(target, f"It imports {library}, which few runs use.", is_shortcut=True), library, classes
 
 
-_FLASK = _put_off(
-    {(2,): "airflow.utils.json:AirflowJsonProvider.__bases__", (3,): None}, "flask.json.provider", "JSONProvider"
-)
+_REMOVER = "airflow.{}.decorators:_TaskDecoratorRemover.__bases__".format
 _TABLE = [
-    _FLASK,
+    _put_off(
+        {(2,): "airflow.utils.json:AirflowJsonProvider.__bases__", (3,): None}, "flask.json.provider", "JSONProvider"
+    ),
+    _put_off({(3,): _REMOVER("utils"), (3, 1): _REMOVER("sdk.definitions._internal")}, "libcst", "CSTTransformer"),
     _put_off({(2,): "airflow.utils.jwt_signer:jwt", (3,): "airflow.api_fastapi.auth.tokens:jwt"}, "jwt"),
     _put_off({(3,): "fastapi.openapi.models:EmailStr"}, "email_validator"),
     _put_off(
@@ -51,14 +52,15 @@ class LazyImports:
 
     def find_spec(self, name: str, path: Any = None, target: ModuleType | None = None) -> None:
         if (entry := self._by_importer.pop(name, None)) and entry[1] not in sys.modules:
-            _, library, classes = entry
+            patch, library, classes = entry
             sys.modules[library] = placeholder = _Placeholder(library)
             vars(placeholder).update({each: type(each, (), {}) for each in classes})
             after_import(name, partial(_withdraw, placeholder))
-            if entry is _FLASK:  # The web server needs the real base class.
-                after_import(name, lambda _: after_import(library, _rebase))
+            if str(patch.target).endswith(".__bases__"):
+                after_import(name, lambda _: after_import(library, partial(_rebase, patch, classes[0])))
 
 
-def _rebase(flask: ModuleType) -> None:
-    if found := _FLASK[0].find():
-        setattr(*found, (flask.JSONProvider,))
+def _rebase(patch: Patch, base: str, library: ModuleType) -> None:
+    """The class that was made on a placeholder gets its real base."""
+    if found := patch.find():
+        setattr(*found, (getattr(library, base),))

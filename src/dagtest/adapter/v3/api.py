@@ -38,10 +38,7 @@ class Server:
         self.routes = Routes()
 
     def using(self, scheduler_bag: Any) -> AbstractContextManager[None]:
-        from airflow.api_fastapi.common.dagbag import create_dag_bag
-
-        self.routes.find("PATCH", "/task-instances/")  # Every run needs these, so they are imported with the rest.
-        return swapped(self._state, dag_bag=scheduler_bag if since(3, 1) else create_dag_bag())
+        return swapped(self._state, dag_bag=scheduler_bag if since(3, 1) else None)
 
     def client(self, attempt_id: Any) -> Any:
         client = copy.copy(self._blank_client)
@@ -76,6 +73,8 @@ class Server:
         route = found[0].analysed
         scope = {"type": "http", "method": sent.method, "path_params": found[1], "query_string": sent.url.query}
         scope["headers"] = [(name.lower(), value) for name, value in sent.headers.raw]
+        if self._state.dag_bag is None:
+            self._state.dag_bag = _new_dag_bag()
         scope["app"] = SimpleNamespace(state=self._state)
         body = json.loads(content) if (content := sent.read()) else None
         response = Response(status_code=route.status_code or 200)
@@ -189,11 +188,17 @@ def _send_once(server: Server, client: Any, identity: dict[str, str], _: Any, *a
     return reply
 
 
+def _new_dag_bag() -> Any:
+    from airflow.api_fastapi.common.dagbag import create_dag_bag
+
+    return create_dag_bag()
+
+
 @functools.cache
 def _stock_transport() -> Any:
-    from airflow.api_fastapi.common.dagbag import create_dag_bag, dag_bag_from_app
+    from airflow.api_fastapi.common.dagbag import dag_bag_from_app
     from airflow.sdk.execution_time.supervisor import in_process_api_server
 
     stock = in_process_api_server()
-    stock.app.dependency_overrides[dag_bag_from_app] = create_dag_bag
+    stock.app.dependency_overrides[dag_bag_from_app] = _new_dag_bag
     return stock.transport

@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import ModuleType, SimpleNamespace
@@ -95,7 +96,7 @@ class Routes:
         deferred = {name: stand_in for name, stand_in in deferred.items() if name not in sys.modules}
         sys.modules.update(self._modules | deferred)  # type: ignore[arg-type]
         try:
-            with _TAKING_NOTES.apply():
+            with _TAKING_NOTES.apply(), warnings.catch_warnings(action="ignore"):
                 yield
         finally:
             self._modules = _take_route_modules()

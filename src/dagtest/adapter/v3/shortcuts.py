@@ -9,10 +9,10 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cached_property
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any
 from uuid import uuid4
 
-from airflow.api_fastapi.execution_api.datamodels.taskinstance import DagRun
+from airflow.api_fastapi.execution_api.datamodels.taskinstance import TIRunContext
 from airflow.configuration import conf
 from airflow.sdk.api import client
 from airflow.sdk.execution_time.comms import GetXComSequenceSlice, XComResult, XComSequenceIndexResult
@@ -63,8 +63,6 @@ _RESCHEDULE = (
 
 
 class Shortcuts:
-    _plain_starts: ClassVar[dict[tuple[int, int], Any]] = {}  # By the try, and the most that the task has.
-
     def __init__(self, workers: Workers) -> None:
         self._workers, self._ask = workers, workers.database.own.execute
         self._starts: dict[Any, str] = {}
@@ -122,29 +120,31 @@ class Shortcuts:
         [[most_tries, resumes, reschedules, first_poke]] = self._ask(_TRIES, [task.row])
         if resumes or not task.run.xcoms_are_known:
             return start(*args, **options)
-        tries = task.result.tries, most_tries
-        key = task.run, task.run.started, tries, None if task.is_plain else (task.task_id, task.place[0])
-        is_usual = task.is_plain and task.run.result.run_type != "asset_triggered"
-        if key not in self._starts and is_usual and tries in self._plain_starts:
+        key = task.run, task.run.started, None if task.is_plain else (task.task_id, task.place[0])
+        if key not in self._starts and task.is_plain and self._is_usual(task.run):
             with serving(), create_session() as session:
-                run = DagRun.model_validate(read_dag_run(task.run.id, session))
-            told = {"dag_run": run.model_dump(mode="json", exclude_unset=True)}
-            self._starts[key] = json.dumps(self._plain_starts[tries] | told)
+                told = TIRunContext(dag_run=read_dag_run(task.run.id, session), max_tries=most_tries)
+            self._starts[key] = told.model_dump_json()
         if key not in self._starts:
-            context = (reply := start(*args, **options)).model_dump(mode="json", exclude_unset=True)
-            if not (reschedules or context.get("xcom_keys_to_clear") or context.get("loop")):
-                self._starts[key] = json.dumps(context)
-                self._plain_starts.update({tries: context} if is_usual else {})
+            reply = start(*args, **options)
+            if not (reschedules or reply.xcom_keys_to_clear or getattr(reply, "loop", None)):
+                self._starts[key] = reply.model_dump_json()
             return reply
         run = "UPDATE task_instance SET state = 'running', start_date = ?, hostname = ?, pid = ? WHERE rowid = ?"
         self._ask(run, [stored_time(datetime.now(UTC)), self._hostname, os.getpid(), task.row])
         reply = client.TIRunContext.model_validate_json(self._starts[key])
-        reply.task_reschedule_count = reschedules
+        reply.max_tries, reply.task_reschedule_count = most_tries, reschedules
+        reply.should_retry = most_tries != 0 and task.result.tries <= most_tries
         if reschedules and "first_task_reschedule_start_date" in type(reply).model_fields:
             reply.first_task_reschedule_start_date = read_time(first_poke)
-        if "upstream_map_indexes" in reply.model_fields_set:
+        if "upstream_map_indexes" in type(reply).model_fields:
             reply.upstream_map_indexes = dict.fromkeys(task.serialized.upstream_task_ids)
         return reply
+
+    def _is_usual(self, run: TrackedRun) -> bool:
+        """Whether its row holds all that a task is told of it."""
+        has_events = self._workers.database.has("dagrun_asset_event WHERE dag_run_id = ?", run.id)
+        return not has_events and not conf.getboolean("core", "multi_team", fallback=False)
 
     @cached_property
     def _hostname(self) -> str:
