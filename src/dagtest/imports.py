@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -17,26 +18,48 @@ def stamp(path: Path) -> Stamp:
     return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
 
 
-def closure(path: Path, roots: Sequence[Path]) -> list[Path]:
-    """`path` and the files under `roots` that it imports, also inside functions. Each comes after its imports."""
-    found: dict[Path, None] = {}
-    entered = set()
+def closure(path: Path, roots: Sequence[Path], known: dict[Path, list[Path]] | None = None) -> list[Path]:
+    """`path` and the files under `roots` that it imports, also inside functions. Each comes after its imports.
+
+    Calls that share `known` look for each file's imports only once.
+    """
+    found, entered = list[Path](), set[Path]()
+    known = {} if known is None else known
+    look = functools.cache(_look)  # Most files import the same few names.
+
+    def imported_by(file: Path) -> Iterator[Path]:
+        for level, parts in _imported_names(file, stamp(file)):
+            for root in file.parents[level - 1 : level] if level else roots:
+                place = str(root).rstrip("/")
+                top = f"{place}/{parts[0]}"
+                for part in parts:
+                    files, is_folder = look(place := f"{place}/{part}", top)
+                    yield from files
+                    if not is_folder:
+                        break
 
     def visit(file: Path) -> None:
-        if file not in entered:
-            entered.add(file)
-            for level, name in _imported_names(file, stamp(file)):
-                for root in file.parents[level - 1 : level] if level else roots:
-                    for imported in _files_of(root, name):
-                        visit(imported.resolve() if (root / name.partition(".")[0]).is_symlink() else imported)
-            found[file] = None
+        entered.add(file)
+        if file not in known:
+            known[file] = [*dict.fromkeys(imported_by(file))]
+        for each in known[file]:
+            if each not in entered:
+                visit(each)
+        found.append(file)
 
     visit(path)
-    return list(found)
+    return found
+
+
+def _look(place: str, top: str) -> tuple[list[Path], bool]:
+    """The files of the module at `place`, and whether it is a folder. With pathlib this takes several times as long."""
+    is_folder = os.path.isdir(place)  # noqa: PTH112
+    files = map(Path, filter(os.path.isfile, [f"{place}/__init__.py"] * is_folder + [f"{place}.py"]))
+    return [file.resolve() if os.path.islink(top) else file for file in files], is_folder  # noqa: PTH114
 
 
 @functools.lru_cache(maxsize=4096)
-def _imported_names(path: Path, _: Stamp) -> list[tuple[int, str]]:
+def _imported_names(path: Path, _: Stamp) -> list[tuple[int, list[str]]]:
     try:
         pending: list[ast.AST] = [ast.parse(path.read_bytes())]
     except (OSError, SyntaxError, ValueError):
@@ -50,12 +73,4 @@ def _imported_names(path: Path, _: Stamp) -> list[tuple[int, str]]:
             names += [(node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
         else:
             pending += [child for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
-    return sorted(set(names))
-
-
-def _files_of(folder: Path, name: str) -> Iterator[Path]:
-    for part in name.split("."):
-        folder /= part
-        yield from (file for file in (folder / "__init__.py", folder.with_name(f"{part}.py")) if file.is_file())
-        if not folder.is_dir():
-            return
+    return [(level, name.split(".")) for level, name in sorted(set(names))]

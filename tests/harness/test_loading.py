@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from dagtest import DagtestError
+from dagtest import DagtestError, imports
 from dagtest.adapter.names import moved
 
 SIZED = """
@@ -122,6 +122,33 @@ def test_no_parse_outlives_an_edit(sized):
 
     assert sized.run("sized")["t0"].output == ["real", "east"]
     assert sorted(sized.session.dag_bag().dags) == ["added", "sized"]
+
+
+def test_the_folder_is_listed_again_only_for_a_dag_that_the_last_listing_lacks(repo, mocker):
+    for file, dag_id in [("a", "a"), ("b", "b"), ("other", "c"), ("gone", "d")]:
+        repo.dag(file, f"made = DAG({dag_id!r})")
+    listing = mocker.spy(repo.session.sandbox.airflow, "files_in")
+
+    assert [repo.session.load_dag(each).dag_id for each in "abc"] == ["a", "b", "c"]
+    assert listing.call_count == 1
+    (repo.root / "dags/gone.py").rename(repo.root / "dags/moved.py")
+    assert repo.session.load_dag("d").fileloc.endswith("moved.py")
+
+
+def test_the_imports_of_a_packages_modules_are_not_looked_for_once_for_each(repo, mocker):
+    repo.write("dags/kit/__init__.py", "".join(f"import kit.m{n}\n" for n in range(30)))
+    for n in range(30):
+        repo.write(f"dags/kit/m{n}.py", "import kit\nSIZE = 1")
+    repo.dag("user", "import kit\nmade = DAG('user', description=str(kit.m7.SIZE))")
+    read = mocker.spy(imports, "_imported_names")
+
+    assert repo.session.load_dag("user").description == "1"
+    assert read.call_count < 5 * 30
+    repo.write("dags/kit/m7.py", "from kit.added import SIZE")
+    repo.write("dags/kit/added.py", "SIZE = 2")
+    assert repo.session.load_dag("user").description == "2"
+    repo.write("dags/kit/added.py", "SIZE = 30")
+    assert repo.session.load_dag("user").description == "30"
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def _calls_a_maker(path: Path, roots: list[Path], known: dict[Path, set[str]]) -
     if not (calls := [called for node in _statements(path) for called in _called_on_import(node)]):
         return False
     exported: set[str] = set()
-    for file in closure(path, roots):
+    for file in [] if path in known else closure(path, roots):
         known[file] = known[file] if file in known else _makers(_statements(file), exported, roots)
         exported |= known[file]
     return any(_names(called) & known[path] for called in calls)

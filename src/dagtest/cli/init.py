@@ -134,8 +134,10 @@ def _code(project: Project) -> list[Path]:
     """The DAG files and their templates, and what they import."""
     folders, roots = (project.dags, project.plugins, project.root / "include"), project.import_roots
     found = {path for each in folders for path in sources(each, _CODE) if "/tests/" not in f"/{project.relative(path)}"}
-    imported = (each for path in found if path.suffix == ".py" for each in closure(path, [*roots, project.dags.parent]))
-    return sorted(found | {each.resolve() for each in imported})
+    known: dict[Path, list[Path]] = {}
+    for path in (path for path in found if path.suffix == ".py" and path not in known):
+        closure(path, [*roots, project.dags.parent], known)
+    return sorted(found | {each.resolve() for each in known})
 
 
 def _ini(section: str, settings: dict[str, Any]) -> str:

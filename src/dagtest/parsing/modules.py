@@ -1,5 +1,6 @@
 """The project's own modules. Each file is one module, whoever imports it and under whatever name."""
 
+import functools
 import importlib.machinery
 import importlib.util
 import os
@@ -15,7 +16,7 @@ from dagtest.adapter.lookups import Lookups
 from dagtest.adapter.mocks import hear_mock_calls, is_from_a_test, mocked_lookups
 from dagtest.adapter.protocol import AirflowAdapter
 from dagtest.errors import DagtestError
-from dagtest.imports import closure, stamp
+from dagtest.imports import Stamp, closure, stamp
 from dagtest.parsing.module_record import ModuleRecord, patch_on_an_object
 from dagtest.patching import swapped
 from dagtest.project import Project
@@ -38,6 +39,7 @@ class ProjectModules:
         self.closures: dict[Path, list[Path]] | None = None  # Kept while a simulation lasts.
         self.moment: datetime | None = None  # The time that a file sees as it runs. None is the present.
         self._running: list[ModuleRecord] = []
+        self._imports: dict[Path, list[Path]] = {}  # Good for as long as the outermost file runs.
         self._before_test: dict[Path, ModuleRecord] = {}
         self._at_test_start: set[Path] = set()
 
@@ -59,8 +61,9 @@ class ProjectModules:
 
     def current(self, path: Path) -> ModuleRecord:
         """The module in `path`, run again first if what it read or imported has changed."""
+        stamp_once = functools.cache(stamp)
         for file in self._closure(path):
-            if (record := self.records.get(file)) and self.is_stale(record):
+            if (record := self.records.get(file)) and self.is_stale(record, stamp_once):
                 self._run_again(record)
         if path not in self.records:
             self._import(path)
@@ -75,10 +78,11 @@ class ProjectModules:
     def _closure(self, path: Path) -> list[Path]:
         known = {} if self.closures is None else self.closures
         if self.records and path not in known:
-            known[path] = closure(path, self._project.import_roots)
+            # Each module of a package asks as it runs, and most of them lead to all the others.
+            known[path] = closure(path, self._project.import_roots, self._imports if self._running else None)
         return known.get(path, [])
 
-    def is_stale(self, record: ModuleRecord) -> bool:
+    def is_stale(self, record: ModuleRecord, stamp: Callable[[Path], Stamp] = stamp) -> bool:
         return (
             record.requested
             or (bool(record.clock_readers) and record.moment != self.moment and not patch_on_an_object(record))
@@ -128,6 +132,7 @@ class ProjectModules:
     def execute(self, module: ModuleType, path: Path) -> None:
         record = ModuleRecord(module, path, stamp(path), mocked_lookups(), moment=self.moment)
         source = path.read_bytes()
+        self._imports = self._imports if self._running else {}
         code = compile(source, path, "exec", dont_inherit=True)  # Bytecode can outlive an edit made in its second.
         deployed = path.is_relative_to(self._project.dags) or path.is_relative_to(self._project.plugins)
         if deployed and "airflow" not in sys.modules and b"airflow" in source:

@@ -41,10 +41,12 @@ class DagParser:
         self._whole: tuple[Any, Any] = (None, None)
         self._failures: dict[Path, ParsedFile] = {}
         self._file_of: dict[str, Path] = {}
+        self._listed: list[Path] = []
         self.parsed: set[Path] = set()
 
     def files(self) -> list[Path]:
-        return self._airflow.files_in(self._project.dags)
+        self._listed = self._airflow.files_in(self._project.dags)
+        return self._listed
 
     def dag_files(self) -> list[Path]:
         """Those that Airflow would import."""
@@ -136,14 +138,21 @@ class DagParser:
                 yield from self.parse(path).dags
 
     def _by_likelihood(self, dag_id: str) -> Iterator[tuple[Path, bool]]:
-        if (home := self._file_of.get(dag_id)) and home.exists():
-            yield home, True
-        files = [path for path in self.files() if path != home]
-        first = [path for path in files if path.stem == dag_id]
-        yield from ((path, True) for path in first)
-        mention = re.compile(rb"""(["']|def\s+)%b(?![\w.-])""" % re.escape(dag_id.encode()))
-        rest = {path: bool(mention.search(path.read_bytes())) for path in files if path not in first}
-        yield from sorted(rest.items(), key=lambda item: not item[1])
+        """Each file once. Listing a large folder takes longer than a run, so the last listing is tried first."""
+        mention, tried = re.compile(rb"""(["']|def\s+)%b(?![\w.-])""" % re.escape(dag_id.encode())), set[Path]()
+
+        def likely() -> Iterator[Path]:
+            yield from filter(None, [self._file_of.get(dag_id)])
+            for is_fresh in (False, True):
+                files = self.files() if is_fresh else self._listed
+                yield from (path for path in files if path.stem == dag_id)
+                yield from (path for path in files if path.is_file() and mention.search(path.read_bytes()))
+
+        for path in likely():
+            if path not in tried and path.exists():
+                tried.add(path)
+                yield path, True
+        yield from ((path, False) for path in self._listed if path not in tried)
 
     def _import(self, stand_in: ModuleType, execute: Callable[[ModuleType], None]) -> None:
         """Give DagBag's module the DAGs of the one that tests import."""
