@@ -111,16 +111,20 @@ class Scrubber:
         ):
             # Of a secret URL, such as a webhook's, the host stays readable.
             self.learn(re.sub(r"^https?://[^/@]+/", "", str(value)))
-            self.text(str(value), learn=True)
+            self._found_spans(str(value), learn=True)
             if is_secret_field(name, "") and (str(value) not in self._known or secrets.is_wordlike(str(value))):
                 self.weak.add(str(value))
         elif isinstance(value, str):
-            self.text(value, learn=True)
+            self._found_spans(value, learn=True)
         for part in secrets.webhook_parts("", value) if isinstance(value, str) and _HOOK_URL.fullmatch(value) else []:
             self.learn(part)
 
     def text(self, text: str, *, learn: bool = False) -> str:
         """`text` without its secrets. With `learn`, what is found by name is from then on known by value too."""
+        return _redact(text, self._found_spans(text, learn) + self._known_spans(text))
+
+    def _found_spans(self, text: str, learn: bool) -> list[tuple[int, int]]:
+        """The secrets that their shape or their name gives away."""
 
         def hide(match: re.Match[str]) -> tuple[int, int]:
             is_telling = is_secret_field(match.groupdict().get("name") or "", "") and could_be_token(match["value"])
@@ -130,17 +134,18 @@ class Scrubber:
             return match.span("value")
 
         spans = [match.span() for match in secrets.SHAPES.finditer(text)]
-        if re.search("[:=< ]", text):
+        if " " in text:
+            spans += [hide(m) for m in _CREDENTIALS.finditer(text) if _is_credentials(*m.group("name", "value"))]
+        if ":" in text or "=" in text or "<" in text:  # Most values in data have none, and so hold no field.
             fields = (match for field in _FIELDS for match in field.finditer(text))
             spans += [hide(m) for m in fields if is_secret_field(m["name"], m["value"])]
             spans += [hide(m) for m in _QUERY_FIELD.finditer(text) if _is_secret_in_query(m["name"], m["value"])]
             spans += [hide(m) for field in _LOOSE_NAME.finditer(text) if (m := _secret_in_prose(field))]
-            spans += [hide(m) for m in _CREDENTIALS.finditer(text) if _is_credentials(*m.group("name", "value"))]
             spans += [hide(m) for m in _USERINFO.finditer(text) if m["name"] is not None or looks_random(m["value"])]
             for start, end in _nested_spans(text):
                 spans.append((start, end))
                 self.learn(text[start:end] * learn)
-        return _redact(text, spans + self._known_spans(text))
+        return spans
 
     def shown(self, text: str) -> str:
         """For what pytest shows, where names prove nothing: without known secrets, whole or cut short."""
