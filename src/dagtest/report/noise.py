@@ -1,5 +1,6 @@
 """What differs between two runs of the same code: ids, temporary paths and readings of the clock."""
 
+import functools
 import json
 import re
 from datetime import UTC, datetime
@@ -24,11 +25,16 @@ _MASKS = {
     r"/tmp/pytest-of-[^/]+/pytest-\d+(?:/popen-gw\d+)?/[\w.-]+": "<tmp>",
     r"\btmp(?:\.[A-Za-z\d]{10}|[a-z\d_]{8})\b": "<tmp>",
 }
+_as_json = json.JSONEncoder(sort_keys=True, ensure_ascii=False).encode
 
 
 def steady(value: Any) -> str:
     """`value` as one line of JSON, with its ids and temporary names masked."""
-    text = json.dumps(value, sort_keys=True, ensure_ascii=False)
+    return _masked(_as_json(value))
+
+
+@functools.cache  # A value is compared several times, and the masks take nearly all of a diff's time.
+def _masked(text: str) -> str:
     for pattern, mask in _MASKS.items():
         text = re.sub(pattern, mask, text)
     return text
@@ -41,6 +47,8 @@ def outline(value: Any) -> str:
 
 def alike(a: Any, b: Any, runs: tuple[Record, Record] | None = None) -> bool:
     """Whether only noise tells two values apart."""
+    if _as_json(a) == _as_json(b):  # Not `a == b`, to which 1 is True.
+        return True
     left, right = (_DOUBTFUL.split(steady(value)) for value in (a, b))
     if runs is None or left[::2] != right[::2]:
         return left == right
