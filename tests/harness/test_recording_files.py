@@ -215,6 +215,26 @@ def test_any_body_survives_the_round_trip(tmp_path):
         assert [tape.play(each.request) for each in sent] == [each.reply for each in sent]
 
 
+def test_a_large_json_body_is_kept_as_text(tmp_path):
+    body = json.dumps([{"name": "it's: é"}] * 60_000).encode()
+    reply = Reply(200, "OK", [("Content-Type", "application/json")], body)
+
+    files.write(
+        path := recording(tmp_path), files.Recording([Exchange(Sent("GET", "http://a/"), reply)], datetime.now())
+    )
+
+    assert len(path.read_text().splitlines()) < 20
+    assert open_tape(tmp_path).play(Sent("GET", "http://a/")) == reply
+
+
+def test_an_upload_is_not_read_if_no_recorded_request_has_a_body(tmp_path, mocker):
+    tape = open_tape(tmp_path, entry("method: PUT, url: 'http://a/?key=REDACTED'"))
+    read = mocker.spy(matching, "plain_body")
+
+    assert tape.play(Sent("PUT", "http://a/?key=1", body=b"[1]")).status == 200
+    read.assert_not_called()
+
+
 def test_the_work_of_replay_grows_linearly(tmp_path, monkeypatch):
     comparisons, fits = [], matching._fits
     monkeypatch.setattr(matching, "_fits", lambda *args: comparisons.append(args) or fits(*args))

@@ -71,11 +71,11 @@ class Player:
     def __init__(self, exchanges: Iterable[Exchange]) -> None:
         self._queues: dict[str, _Queue] = {}
         with_blanks: list[tuple[str, _Queue]] = []
-        self._methods: set[str] = set()
+        self._has_bodies: dict[str, bool] = {}  # By method.
         by_name = Scrubber()
         for exchange in exchanges:
-            self._methods.add(exchange.request.method)
             request = exchange.request
+            self._has_bodies[request.method] = self._has_bodies.get(request.method) or request.body is not None
             if (key := outline(request)) not in self._queues:
                 self._queues[key] = _Queue()
                 body = request.body and by_name.body(request.body, [])
@@ -91,9 +91,10 @@ class Player:
             self._blanks.setdefault(min(_parts(entry[0]), key=counts.__getitem__), []).append(entry)
 
     def take(self, request: Sent) -> Exchange | None:
-        if request.method not in self._methods:  # The outline of an upload to a stand-in would take seconds.
+        if request.method not in self._has_bodies:
             return None
-        whole = outline(request)
+        # The outline of a large upload takes seconds.
+        whole = outline(request if self._has_bodies[request.method] else replace(request, body=None))
         for key in (whole, whole.partition(_BODY)[0]):
             if queue := self._queues.get(key) or self._fill_blanks(key):
                 return queue.take()
