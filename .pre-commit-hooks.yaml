@@ -4,4 +4,5 @@
   entry: dagtest check
   language: system
   types: [python]
+  exclude: ^tests/(.*/)?(test_\w*|conftest)\.py$
   require_serial: true

@@ -176,6 +176,20 @@ def test_a_check_of_one_file_imports_only_those_that_it_has_to_do_with(repo):
 
 
 @pytest.mark.any_airflow
+def test_a_check_of_a_helper_shows_the_files_that_it_breaks(repo, tmp_path_factory):
+    helper = repo.write("plugins/tools.py", "def renamed(): pass")
+    repo.dag("user", "from tools import load")
+    repo.dag("apart", "import tools_of_others  # Not tools.")
+    outside = tmp_path_factory.mktemp("monorepo") / "script.py"
+    outside.touch()
+
+    done = repo.python("-m", "dagtest", "check", outside, helper, cwd=outside.parent)
+
+    assert (done.returncode, "dags/user.py:3: [import-error]" in done.stdout) == (1, True), done.stdout
+    assert "apart" not in done.stdout
+
+
+@pytest.mark.any_airflow
 def test_known_findings_are_counted_and_those_of_chaos_are_kept(tmp_path):
     project = Project.from_settings(tmp_path, {})
     (tmp_path / "a b.py").touch()

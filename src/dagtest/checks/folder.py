@@ -11,6 +11,7 @@ from dagtest.checks.findings import MADE_UP, CheckResult, DagFacts, FileResult, 
 from dagtest.checks.processes import Progress, parse_under_seeds, thorough_seed
 from dagtest.checks.related import related_files
 from dagtest.errors import did_you_mean
+from dagtest.imports import closure
 from dagtest.project import Project
 
 
@@ -26,12 +27,17 @@ def check_project(
     def is_asked(*names: str) -> bool:
         return any((project.root / name).resolve().is_relative_to(path) for name in names for path in paths)
 
+    def may_have_caused(finding: Finding) -> bool:
+        """A helper that has lost a name or an argument raises nothing itself: the file that imports it does."""
+        imported = closure(project.root / finding.file, project.import_roots) if finding.name == "import-error" else []
+        return is_asked(*filter(None, [finding.origin]), *map(str, imported))
+
     files = _check(project, progress, related_files(project, paths))
     # What seems to be missing may be in a file that was left out.
     if any(each.name in ("reference", "asset") for file in files if is_asked(file.file) for each in file.findings):
         files = _check(project, progress, None)
     for file in (file for file in files if not is_asked(file.file)):
-        file.findings, file.notes = [each for each in file.findings if each.origin and is_asked(each.origin)], []
+        file.findings, file.notes = [each for each in file.findings if may_have_caused(each)], []
     return CheckResult([file for file in files if file.findings or is_asked(file.file)])
 
 

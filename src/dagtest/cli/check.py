@@ -16,7 +16,7 @@ def main(paths: list[Path], update: bool) -> int:
         raise DagtestError(f"There is no {missing[0]}.")
     if paths and update:
         raise DagtestError("--update takes no paths: it checks every file.")
-    if not (project := Project.find(paths[0] if paths else Path.cwd()) or Project.find(Path.cwd())):
+    if not (project := next(filter(None, map(Project.find, [*paths, Path.cwd()])), None)):
         raise DagtestError("There is no dags folder here. Run this in a DAG repository, or set dagtest_dags.")
     warn_if_untested()
     result = check_project(project, show_progress, paths)
