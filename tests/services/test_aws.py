@@ -277,3 +277,14 @@ def test_an_allowed_endpoint_and_the_tests_other_requests_go_out(repo):
         assert repo.session.service("local").list() == []
         url = f"{server.url}/raw/a"
         assert requests.get(url).content == httpx.get(url).content == urllib.request.urlopen(url).read() == b"real"
+
+
+@pytest.mark.parametrize("path", ["raw/deleted", "raw/never", "elsewhere/a", "raw"])
+def test_only_an_object_that_is_there_can_be_read(lake, path):
+    client = S3Hook("lake").get_conn()
+    client.put_bucket_versioning(Bucket="raw", VersioningConfiguration={"Status": "Enabled"})
+    lake.write("raw/deleted", "a")
+    client.delete_object(Bucket="raw", Key="deleted")
+
+    with pytest.raises(DagtestError, match="There is no object"):
+        lake.read(path)

@@ -66,7 +66,10 @@ class Aws(Service):
             self._put(s3, path, as_bytes(content))
 
     def read(self, path: str) -> bytes:
-        if (found := self._objects().get(path.removeprefix("s3://"))) is None:
+        bucket, _, key = path.removeprefix("s3://").partition("/")
+        with self._s3() as s3:
+            found = s3.buckets[bucket].keys.get(key) if bucket in s3.buckets else None
+        if found is None or not hasattr(type(found), "value"):  # The latter is a mark of deletion.
             raise DagtestError(f"There is no object {path!r}. {did_you_mean(path, self._objects())}")
         return found.value
 
