@@ -30,8 +30,10 @@ class Orders:
             bound, kept = {task_id: set(below) for task_id, below in self._below.items()}, self._below
             for first, second in pairs:  # Swap each pair that the earlier swaps leave free.
                 if second not in bound[first] and first not in bound[second]:
+                    later = {first, *bound[first]}
                     for below in (bound[second], *(each for each in bound.values() if second in each)):
-                        below |= {first, *bound[first]}
+                        if first not in below:
+                            below |= later
             yield tuple(sorted(self.usual, key=lambda task_id: -len(bound[task_id])))
             if self._below is kept:  # Else a fault was found in that order, and may have hidden another.
                 pairs = [(a, b) for a, b in pairs if a not in bound[b]]
