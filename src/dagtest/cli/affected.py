@@ -45,8 +45,8 @@ class Selector:
     """A pytest plugin that runs the tests that are due, failures first, and brings `history` up to date."""
 
     def __init__(self, history: History, project: Project, files_used: Callable[[], Iterable[Path]]) -> None:
-        self.history, self._project, self._files_used = history, project, files_used
-        self._imports: dict[Path, set[Path]] = {}
+        self.history, self._roots, self._files_used = history, project.import_roots, files_used
+        self._imports: dict[Path, dict[Path, list[Path]]] = {}  # By the folder that they are looked for in first.
 
     @pytest.hookimpl(wrapper=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -90,8 +90,7 @@ class Selector:
     def _with_imports(self, files: Iterable[Path]) -> set[Path]:
         found = set()
         for file in files:
-            if file not in self._imports:
-                roots = [file.parent, *self._project.import_roots]
-                self._imports[file] = {*closure(file, roots), file.resolve()} if file.suffix == ".py" else {file}
-            found |= self._imports[file]
+            known = self._imports.setdefault(file.parent, {})
+            is_code = file.suffix == ".py"
+            found |= {*closure(file, [file.parent, *self._roots], known), file.resolve()} if is_code else {file}
         return found
