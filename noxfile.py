@@ -12,10 +12,12 @@ nox.needs_version = ">=2026.12.24"
 nox.options.default_venv_backend = "uv"
 nox.options.reuse_venv = "yes"
 
-PYTHON = "3.11"
-SECOND_PYTHON = "3.13"
+PYTHON = Path(__file__).with_name(".python-version").read_text().strip()  # The newest that Airflow supports.
+OLDEST_PYTHON, NEXT_PYTHON = "3.11", "3.15"
+# For the Airflow versions that do not run on PYTHON. Between them, they try each Python that dagtest supports.
+OLDER_PYTHONS = {"2.10.5": OLDEST_PYTHON, "2.11.2": OLDEST_PYTHON, "3.0.6": "3.12", "3.1.8": "3.13"}
 # pyenv offers only the versions that are switched on.
-for folder in Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser().glob(f"versions/{SECOND_PYTHON}.*/bin"):
+for folder in Path(os.environ.get("PYENV_ROOT", "~/.pyenv")).expanduser().glob("versions/3.1[1-9].*/bin"):
     os.environ["PATH"] += f"{os.pathsep}{folder}"
 
 # Each version with the limits that it needs beyond its own metadata. Without them it installs, but does not work.
@@ -33,7 +35,7 @@ EACH_MAJOR = ["2.11.2", NEWEST]
 SERVICES = ["requirements.txt", "tests/services/requirements.txt"]
 SERVICES_LIMITS = {
     "2.11.2": ["pandas<2.2", "pyarrow<26"],  # For Airflow 2's SQLAlchemy, and for that pandas's numpy.
-    NEWEST: ["sqlalchemy<2.1"],  # For snowflake-sqlalchemy.
+    NEWEST: [],
 }
 TOOLS = "constraints/tools.txt"
 BROWSER_DRIVER = "playwright==1.66.1"  # It drives the system's Chromium, for tests that run on the newest Airflow only.
@@ -42,7 +44,8 @@ COVERAGE = Path("build/coverage").absolute()
 
 
 def for_each(versions):
-    return nox.parametrize("airflow", [nox.param(version, id=version) for version in versions])
+    pairs = [nox.param(OLDER_PYTHONS.get(version, PYTHON), version, id=version) for version in versions]
+    return nox.parametrize("python, airflow", pairs)
 
 
 def install(session, airflow, *more):
@@ -97,14 +100,14 @@ def types(session):
     session.run("mypy")
 
 
-@nox.session(python=PYTHON, allow_parallel=True)
+@nox.session(allow_parallel=True)
 @for_each(reversed(AIRFLOW))  # The newest takes longest, so it starts first.
 def tests(session, airflow):
     """The DAGs' tests and dagtest's own, on one Airflow version."""
     run_tests(session, airflow, airflow)
 
 
-@nox.session(python=PYTHON, allow_parallel=True)
+@nox.session(allow_parallel=True)
 @for_each(EACH_MAJOR)
 def services(session, airflow):
     """The stand-ins' tests and the example that uses them, with every extra. Run .ci/system-packages first."""
@@ -118,10 +121,10 @@ def services(session, airflow):
         session.run("pytest", "-q", "tests/harness/test_patches.py")  # Only here are the providers' targets installed.
 
 
-@nox.session(python=SECOND_PYTHON, download_python="never", allow_parallel=True)
-def second_python(session):
-    """The tests on the newest Airflow with a newer Python, where that is installed."""
-    run_tests(session, NEWEST, f"python{SECOND_PYTHON}")
+@nox.session(python=NEXT_PYTHON, download_python="never", allow_parallel=True)
+def next_python(session):
+    """The tests on the newest Airflow with the Python that it does not support yet, where that is installed."""
+    run_tests(session, NEWEST, f"python{NEXT_PYTHON}")
 
 
 @nox.session(python=PYTHON, allow_parallel=True)
@@ -131,7 +134,7 @@ def simulation(session):
     session.run("pytest", "-q", "tests/simulation")
 
 
-@nox.session(python=PYTHON, allow_parallel=True)
+@nox.session(python=OLDEST_PYTHON, allow_parallel=True)
 def lowest(session):
     """The oldest Airflow, with the lowest version of each package that pyproject.toml allows."""
     session.install("-r", "requirements.txt", "-c", "constraints/lowest.txt")
@@ -142,7 +145,7 @@ def lowest(session):
     session.run("pytest", "-q", "tests/harness", "-k", topics)
 
 
-@nox.session(python=PYTHON, reuse_venv=False, allow_parallel=True)
+@nox.session(reuse_venv=False, allow_parallel=True)
 @for_each(EACH_MAJOR)
 def installs(session, airflow):
     """A newcomer's way in, beside a bare Airflow: from a wheel and from a git URL, through init to a green pytest."""
@@ -184,7 +187,7 @@ def diff(session):
 @nox.session(default=False, venv_backend="none")
 def lock(session):
     """Renews the lock files in constraints/. Arguments go to `uv pip compile`."""
-    compile_ = ["uv", "pip", "compile", "--quiet", "--universal", f"--python-version={PYTHON}", "--upgrade"]
+    compile_ = ["uv", "pip", "compile", "--quiet", "--universal", f"--python-version={OLDEST_PYTHON}", "--upgrade"]
     compile_ += ["--no-header", "--no-annotate", "--no-emit-package=dagtest", *session.posargs]
     wanted = Path(session.create_tmp()) / "wanted.in"
     for version, limits in AIRFLOW.items():
@@ -226,7 +229,7 @@ def record(session):
                 aside.rename(recording)
 
 
-@nox.session(python=PYTHON, default=False)
+@nox.session(default=False)
 @for_each(AIRFLOW)
 def fidelity(session, airflow):
     """Compares dagtest with a real scheduler. Needs PostgreSQL's server programs."""
@@ -234,7 +237,7 @@ def fidelity(session, airflow):
     session.run("python", "tests/fidelity/record.py", *session.posargs)
 
 
-@nox.session(python=PYTHON, default=False)
+@nox.session(default=False)
 @for_each(EACH_MAJOR)
 def bench(session, airflow):
     """Times dagtest beside its peers."""

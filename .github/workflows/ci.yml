@@ -33,7 +33,7 @@ jobs:
       - run: pipx install 'nox[uv]'
       - id: list
         run: |
-          sessions=$(nox --list --json -s tests services second_python simulation lowest installs | jq -c '[.[] | {session, python}]')
+          sessions=$(nox --list --json -s tests services next_python simulation lowest installs | jq -c '[.[] | {session, python}]')
           echo "sessions=$sessions" >> "$GITHUB_OUTPUT"
 
   tests:
@@ -70,7 +70,7 @@ jobs:
       - uses: actions/checkout@v6
       - uses: actions/download-artifact@v7
         with:
-          pattern: "{tests,services,second_python}*"
+          pattern: "{tests,services,next_python}*"
           path: build/
           merge-multiple: true
       - run: pipx install 'nox[uv]'
@@ -84,7 +84,7 @@ jobs:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       - run: pip install -r requirements.txt -c "$(find constraints -name 'airflow-*' | sort -V | tail -1)"
       - name: Check the DAG files, and annotate the findings
         run: dagtest check

@@ -299,6 +299,36 @@ def test_a_fork_tells_of_what_it_was_stopped_from(tmp_path):
     assert target.address in violation
 
 
+def test_a_fork_server_that_is_running_already_hides_nothing(tmp_path):
+    def call(command):
+        (process := multiprocessing.get_context("forkserver").Process(target=os.system, args=[command])).start()
+        process.join()
+
+    call("true")
+    for _ in ("one run", "the next"):
+        with listening() as target:
+            with dag_code(tmp_path) as traffic:
+                call(f"curl -sm1 http://{target.address}")
+            assert not target.was_reached()
+        [violation] = traffic.violations
+        assert target.address in violation
+    with listening() as target:
+        call(f"curl -sm1 --noproxy '*' http://{target.address}")
+        assert target.was_reached()
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Python has no subinterpreters")
+def test_a_subinterpreter_is_refused(tmp_path):
+    from concurrent.futures import BrokenExecutor, InterpreterPoolExecutor
+
+    with listening() as target:
+        with dag_code(tmp_path) as traffic, InterpreterPoolExecutor(1) as pool, pytest.raises(BrokenExecutor):
+            pool.submit(exec, f"import socket; socket.create_connection(('127.0.0.1', {target.port}))").result()
+        assert not target.was_reached()
+    [violation] = traffic.violations
+    assert "tried to start a subinterpreter" in violation
+
+
 def test_a_child_without_network_works_as_usual_and_leaves_nothing_behind(tmp_path):
     before = set(threading.enumerate())
     with dag_code(tmp_path) as traffic:

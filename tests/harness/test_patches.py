@@ -53,6 +53,7 @@ OPTIONAL = {"MySQLdb", "mysql", "pymssql", "pyodbc", "confluent_kafka", "psycopg
 OPTIONAL |= {"cncf", "docker", "sftp", "ssh", "slack", "amazon", "google"}  # Providers, in tests/services.
 OPTIONAL |= {"asyncpg", "asyncssh", "fakesnow", "moto", "pandas", "paramiko", "snowflake"}  # tests/services
 OPTIONAL |= {"pyarrow", "polars", "duckdb", "urllib3", "urllib3_future"}
+OPTIONAL |= {"_interpreters"}  # From Python 3.13.
 
 
 def test_every_patch_is_applied_and_undone(repo):

@@ -138,7 +138,8 @@ def test_a_plain_dag_needs_no_slow_library(repo):
         def test_it(run_dag):
             run_dag("one")
             assert "libcst" not in sys.modules
-            assert ("fastapi" in sys.modules) == sys.modules["airflow"].__version__.startswith("3.0")  # Its SDK needs it.
+            sdk_needs_it = sys.modules["airflow"].__version__.startswith("3.0")
+            assert ("fastapi" in sys.modules) == sdk_needs_it
             from airflow.providers.common.compat.sdk import task
             def f(): return 1
             assert task.external_python(python=sys.executable)(f)().operator.get_python_source().startswith("def f")

@@ -11,6 +11,7 @@ from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
+from airflow import settings
 from sqlalchemy import event, false, literal_column, null, select
 
 from dagtest.adapter.database import MetadataDatabase, stored_time
@@ -44,7 +45,8 @@ def _write_once(target: Target, answer: Callable[[list[Any]], Any], *varying: st
         call = _signature(real).bind(*args, **options)
         call.apply_defaults()
         given, session = call.arguments, call.arguments["session"]
-        if not session or (unless and database.has(unless)) or (database.is_barred() and not is_serving()):
+        is_allowed = getattr(session, "bind", None) is settings.engine and (is_serving() or not database.is_barred())
+        if not is_allowed or (unless and database.has(unless)):
             return real(*args, **options)
         given |= {name: list(value) for name, value in given.items() if isinstance(value, Iterator)}
         values = {path.rpartition(".")[2]: attrgetter(path)(SimpleNamespace(**given)) for path in varying}

@@ -17,10 +17,11 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
+from dagtest.errors import DagtestError
 from dagtest.patching import PatchGroup, mends
 from dagtest.sandbox.files import landlock
 from dagtest.sandbox.files.home import child_defaults
-from dagtest.sandbox.guard import Guard, current_guard
+from dagtest.sandbox.guard import Guard, current_guard, network_guard
 from dagtest.sandbox.hosts import is_own_name, show
 from dagtest.sandbox.network import seccomp
 from dagtest.sandbox.own_work import own_sockets
@@ -182,3 +183,25 @@ _guard_spawns("os:system", _system)
 _guard_spawns("os:posix_spawn", _posix_spawn)
 _guard_spawns("os:posix_spawnp", _posix_spawn)
 _guard_spawns("multiprocessing.util:spawnv_passfds", _multiprocessing)
+
+
+@mends("multiprocessing.forkserver:ForkServer.ensure_running", GUARD_CHILDREN)
+def _own_fork_server(ensure: Callable[[Any], None], server: Any) -> None:
+    """All later children would have the guard and the environment of whoever started the first."""
+    caller = guard.caller() if (guard := current_guard()) else None
+    with server._lock:
+        if server._forkserver_pid and vars(server).get("dagtest_caller") is not caller:
+            os.close(server._forkserver_alive_fd)  # It ends with its last child.
+            server._forkserver_pid = None
+        server.dagtest_caller = caller
+    ensure(server)
+
+
+@mends("_interpreters:create", GUARD_CHILDREN)
+def _refuse_interpreter(create: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """No guard holds in another interpreter."""
+    if guard := network_guard():
+        who, advice = guard.caller().name, "Use threads or processes, or give the task a result with `stubs`."
+        message = f"{who} tried to start a subinterpreter, where dagtest cannot guard it, and was stopped.\n{advice}"
+        raise DagtestError(guard.report(who, "a subinterpreter", lambda: message))
+    return create(*args, **options)

@@ -11,7 +11,6 @@ from pathlib import Path
 from dagtest.sandbox.own_work import own_processes
 
 _SET_CHILD_SUBREAPER = 36
-_PYTHONS_OWN = (b"multiprocessing.resource_tracker", b"multiprocessing.forkserver")
 
 
 @contextmanager
@@ -46,5 +45,5 @@ def _children() -> set[int]:
 
 def _is_pythons_own(pid: int) -> bool:
     with suppress(OSError):
-        return any(name in Path(f"/proc/{pid}/cmdline").read_bytes() for name in _PYTHONS_OWN)
+        return b"multiprocessing.resource_tracker" in Path(f"/proc/{pid}/cmdline").read_bytes()
     return False
