@@ -69,14 +69,15 @@ def test_a_seed_a_start_method_and_a_closed_event_loop_do_not_carry_over(run_dag
         loop.close()
 
     def look():
-        policy = asyncio.get_event_loop_policy()
+        policy = asyncio.events._event_loop_policy
         return [
             random.random() == random.Random(1).random(),
             multiprocessing.get_start_method(),
-            bool(policy._local._loop),
+            bool(policy and policy._local._loop),
         ]
 
-    assert run_dag(in_turn(change, look))["second"].output == [False, "fork", False]
+    usual = multiprocessing.get_all_start_methods()[0]
+    assert run_dag(in_turn(change, look))["second"].output == [False, usual, False]
 
 
 def test_threads_end_with_their_task(run_dag):

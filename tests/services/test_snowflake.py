@@ -16,6 +16,7 @@ from airflow.providers.snowflake.operators.snowflake import (
 )
 from airflow.providers.snowflake.transfers.copy_into_snowflake import CopyFromExternalStageToSnowflakeOperator
 from building import HOUR, dag_of, new_dag
+from network import listening
 from snowflake.connector import connect
 
 from dagtest import DagtestError, RunFailed
@@ -175,3 +176,29 @@ def test_what_it_cannot_do_is_no_task_failure(repo, db):
         with pytest.raises(DagtestError, match="stand-in cannot"):
             repo.run(dag, check=False)
     assert ids(db) == [1]
+
+
+def test_an_account_with_no_stand_in_is_never_reached(run_dag):
+    with listening() as target:
+        address = {"host": "127.0.0.1", "port": target.port, "protocol": "http", "login_timeout": 1}
+
+        with pytest.raises(DagtestError, match=target.address):
+            run_dag(dag_of(lambda: connect(account="unknown", user="u", password="p", **address)))
+
+        assert not target.was_reached()
+
+
+def test_quoted_names_keep_their_case_and_keys_are_not_enforced(repo, db):
+    db.execute('create table "Items" ("id" int unique, id int references orders (id), note text)')
+    db.execute("alter table orders add constraint one_total unique (total)")
+    db.load("Items", [{"id": 1, "ID": 9}] * 2)
+
+    def work():
+        SnowflakeHook("snow").get_conn().cursor().executemany(
+            "insert into orders (id, total) values (%s, 1)", [[2], [2]]
+        )
+
+    assert list(map(str, repo.run(dag_of(work)).effects)) == ["snowflake write orders"]
+    assert db.snapshot()["ANALYTICS.MART.Items"] == [{"id": 1, "ID": 9, "NOTE": None}] * 2
+    assert sorted(db.snapshot()) == ["ANALYTICS.MART.Items", "ANALYTICS.MART.ORDERS"]
+    assert ids(db) == [1, 2, 2]

@@ -8,6 +8,7 @@ from bdb import BdbQuit
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from traceback import extract_tb
 from typing import Any, Protocol
 
 from airflow.exceptions import AirflowFailException
@@ -137,6 +138,8 @@ class Worker(ABC):
             error, KeyboardInterrupt | BdbQuit | EmptyStub
         ):
             self.workers.fibers.fatal = error
+        elif isinstance(error, SystemExit) and "do_quit" in (each.name for each in extract_tb(error.__traceback__)):
+            self.workers.fibers.fatal = BdbQuit()  # From Python 3.14, pdb quits by exiting.
 
     def execute(self, operator: Any, context: Any, proceed: Callable[[], Any]) -> Any:
         """Run `operator`, which is this try's own rendered copy, or do what the test has put in its place."""

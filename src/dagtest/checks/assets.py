@@ -1,8 +1,9 @@
 """Assets that the DAGs of a folder do not agree on."""
 
-import os
+import operator
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 
 from dagtest.adapter.checking import AssetUse
 from dagtest.checks.findings import MADE_UP, FileResult, Finding, line_of
@@ -54,6 +55,6 @@ def _is_a_slip(first: str, second: str) -> bool:
     if not (a + b).isalpha() or max(len(a), len(b)) < 4:
         return False
     for _ in ("from the front", "from the back"):
-        same = len(os.path.commonprefix([a, b]))  # noqa: RUF071
+        same = sum(takewhile(bool, map(operator.eq, a, b)))
         a, b = a[same:][::-1], b[same:][::-1]
     return max(len(a), len(b)) == 1 or (len(a) == 2 and a == b[::-1])

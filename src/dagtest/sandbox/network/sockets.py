@@ -142,12 +142,18 @@ def _kafka(config: dict[str, Any] | None = None, *args: Any, **options: Any) -> 
     yield from (_host_and_port(each.rpartition("://")[2], 9092) for each in servers.split(",") if each)
 
 
+def _snowflake(**options: Any) -> Iterator[Address]:
+    account = ".".join(str(options[name]) for name in ("account", "region") if options.get(name)) or "*"
+    yield options.get("host") or f"{account}.snowflakecomputing.com", _port(options.get("port")) or 443
+
+
 for _owner in ("", "Connection.", "AsyncConnection."):
     _guard_psycopg(f"psycopg:{_owner}connect")
 _guard_driver(_grpc, "grpc._channel:Channel.__init__", "grpc.aio._channel:Channel.__init__")
 _guard_driver(_mysql, "MySQLdb.connections:Connection.__init__")
 _guard_driver(_mysql, "mysql.connector.connection_cext:CMySQLConnection.connect")
 _guard_driver(_mssql, "pymssql:connect")
+_guard_driver(_snowflake, "snowflake.connector._internal.connection.connection:ConnectionMixin.__init__")  # From 5.0.
 _guard_driver(_odbc, "pyodbc:connect")
 _guard_driver(_kafka, *(f"confluent_kafka{name}" for name in (":Producer", ":Consumer", ".admin:AdminClient.__init__")))
 for _method in ("connect", "connect_ex", "sendto"):

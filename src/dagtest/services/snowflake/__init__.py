@@ -15,7 +15,7 @@ from dagtest.sandbox.guard import current_guard, note_effect
 from dagtest.sandbox.own_work import unguarded
 from dagtest.services.service import Connection, refusal
 from dagtest.services.snowflake import dialect
-from dagtest.services.snowflake.database import SnowflakeDatabase, new_account, open_session
+from dagtest.services.snowflake.database import SnowflakeDatabase, connect_to, new_account
 from dagtest.services.sql.service import SqlService, when_task_ends
 from dagtest.services.sql.statements import split
 
@@ -40,16 +40,18 @@ def _cannot(what: str) -> DagtestError:
 def _refuse_missing(_: Any, __: Any, fake: Any, name: str) -> Any:
     """What only the real connector has, which Snowpark needs too, is no fault of the task's."""
     real = sys.modules["snowflake.connector"]
-    is_cursor = "_conn" in vars(fake)
+    is_cursor = "_session" in vars(fake)
     kind = real.cursor.SnowflakeCursor if is_cursor else real.connection.SnowflakeConnection
     is_method = name[0] != "_" and callable(getattr(kind, name, None))
-    if (is_method or name == "_session_parameters") and "stand_in" in vars(fake._conn if is_cursor else fake):
+    if (is_method or name == "_session_parameters") and "stand_in" in vars(
+        fake._session if is_cursor else fake.session
+    ):
         raise _cannot(f"serve the connector's `{name}`" if is_method else "run Snowpark")
     raise AttributeError(name)
 
 
-for _fake in ("conn:FakeSnowflakeConnection", "cursor:FakeSnowflakeCursor"):
-    mends(f"fakesnow.{_fake}.__getattr__", _CLIENTS, is_new=True)(_refuse_missing)
+for _fake in ("Connection", "Cursor"):
+    mends(f"fakesnow.dbapi:FakeSnowflake{_fake}.__getattr__", _CLIENTS, is_new=True)(_refuse_missing)
 
 
 class Snowflake(SqlService):
@@ -76,8 +78,9 @@ class Snowflake(SqlService):
             self._accounts[account] = self._accounts.get(account) or new_account()
             for each in (each for each in self.connections if self.key(each)[0] == account):
                 if each.conn_id not in self._opened:
-                    session = open_session(self._accounts[account], *self.key(each)[1:])
-                    self._opened[each.conn_id] = session.stand_in = database = SnowflakeDatabase(each.conn_id, session)
+                    client = connect_to(self._accounts[account], *self.key(each)[1:])
+                    database = SnowflakeDatabase(each.conn_id, client)
+                    self._opened[each.conn_id] = client.session.stand_in = database
                     if self.key(each) not in self._filled:
                         self._fill(database, self.key(each))
         return self._opened[connection.conn_id]
@@ -93,7 +96,7 @@ class Snowflake(SqlService):
 
     def reset(self) -> None:
         for account in self._accounts.values():
-            account.duck_conn.close()
+            account.close()
         self._accounts, self._opened, self._filled = {}, {}, set()
 
     def snapshot(self) -> dict[str, Any]:
@@ -123,11 +126,11 @@ class Snowflake(SqlService):
                 return each
         return None
 
-    @mends("snowflake.connector:SnowflakeConnection", _CLIENTS)
-    def _connect(self, connect: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    @mends("snowflake.connector:SnowflakeConnection.__new__", _CLIENTS)
+    def _connect(self, _: Any, kind: type, *args: Any, **options: Any) -> Any:
         """Every way to connect ends here, also a `connect` that was imported long ago."""
         if not (connection := self._serving(options.get("account"), options.get("database"))):
-            return connect(*args, **options)
+            return object.__new__(kind)
         if (guard := current_guard()) and guard.is_forked:
             raise _cannot("serve a forked process")
         try:
@@ -135,10 +138,10 @@ class Snowflake(SqlService):
         except DagtestError as error:
             raise refusal(str(error)) from None
         with unguarded():
-            session = open_session(self._accounts[self.key(connection)[0]], **options)
-        session.stand_in = database
-        when_task_ends(session.close)
-        return session
+            client = connect_to(self._accounts[self.key(connection)[0]], **options)
+        client.session.stand_in = database
+        when_task_ends(client.close)
+        return client
 
     @mends("airflow.providers.snowflake.hooks.snowflake:SnowflakeHook._get_field", _CLIENTS)
     def _hide_key(self, read: Callable[..., Any], hook: Any, extra: Any, name: str) -> Any:
@@ -156,29 +159,24 @@ class Snowflake(SqlService):
                 raise _cannot(f"serve Snowflake's REST APIs ({error})") from None
             raise
 
-    @mends("fakesnow.cursor:FakeSnowflakeCursor.__iter__", _CLIENTS, is_new=True)
-    def _iterate(self, _: None, cursor: Any) -> Any:
-        """The connector's cursor gives its rows to a loop."""
-        return iter(cursor.fetchone, None)
-
     @mends("snowflake.connector.pandas_tools:write_pandas", _CLIENTS)
     def _write_pandas(
         self, write: Callable[..., Any], conn: Any, df: Any, table_name: str, *args: Any, **options: Any
     ) -> Any:
         """It would upload files to a stage."""
-        if not hasattr(conn, "stand_in"):
+        if not hasattr(getattr(conn, "session", None), "stand_in"):
             return write(conn, df, table_name, *args, **options)
-        from fakesnow.pandas_tools import write_pandas
+        from fakesnow.dbapi import write_pandas
 
         note_effect(self.dialect, "write", table_name, sql=f"COPY INTO {table_name}")
         return self._guarded(
-            conn, f"copy into {table_name}", lambda: write_pandas(conn, df, table_name, *args, **options)
+            conn.session, f"copy into {table_name}", lambda: write_pandas(conn, df, table_name, *args, **options)
         )
 
-    @mends("fakesnow.cursor:FakeSnowflakeCursor.execute", _CLIENTS)
+    @mends("fakesnow.dbapi:FakeSnowflakeCursor.execute", _CLIENTS)
     def _execute(self, execute: Callable[..., Any], cursor: Any, command: str, *args: Any, **options: Any) -> Any:
         """Each statement is an effect, and reads the run's clock."""
-        session = cursor._conn
+        session = cursor._session
         if not hasattr(session, "stand_in"):
             return execute(cursor, command, *args, **options)
         statements = list(split(command, self.dialect))
@@ -193,16 +191,16 @@ class Snowflake(SqlService):
             self.note(statement)
             call = [dialect.DONE] if dialect.changes_nothing(statement.code) else [statement.sql, *args]
             self._guarded(session, statement.code, functools.partial(execute, cursor, *call, **options))
-        names = cursor._arrow_table.column_names if cursor._arrow_table is not None else []
-        if len(set(names)) < len(names) and not cursor._use_dict_result:  # It would keep one column of each name.
-            cursor._arrow_table = cursor._arrow_table.rename_columns([f"{name}_{at}" for at, name in enumerate(names)])
         return cursor
 
-    @mends("fakesnow.cursor:FakeSnowflakeCursor._describe_last_sql", _CLIENTS)
-    def _describe(self, describe: Callable[..., Any], cursor: Any) -> Any:
-        """It asks DuckDB again, which can fail in the same ways."""
-        is_ours = hasattr(cursor._conn, "stand_in")
-        return self._guarded(cursor._conn, "describe", lambda: describe(cursor)) if is_ours else describe(cursor)
+    @mends("fakesnow.dbapi:FakeSnowflakeCursor.executemany", _CLIENTS)
+    def _execute_many(self, execute: Callable[..., Any], cursor: Any, command: str, *args: Any, **options: Any) -> Any:
+        """It does not go through `execute`."""
+        call = functools.partial(execute, cursor, command, *args, **options)
+        for statement in split(command, self.dialect) if hasattr(cursor._session, "stand_in") else ():
+            self.note(statement)
+            return self._guarded(cursor._session, statement.code, call)
+        return call()
 
     def _guarded(self, session: Any, code: str, run: Callable[[], Any]) -> Any:
         try:
@@ -210,7 +208,7 @@ class Snowflake(SqlService):
                 if dialect.is_scripting(code):
                     raise NotImplementedError("Snowflake Scripting")
                 if not session.is_closed():
-                    session._duck_conn.execute(f"set variable dagtest_now = timestamptz '{self.now()}'")
+                    session._duck.raw.execute(f"set variable dagtest_now = timestamptz '{self.now()}'")
                 return run()
         except Exception as error:
             if not dialect.is_real(error, code):
@@ -223,7 +221,7 @@ class Snowflake(SqlService):
                 raise
             raise dialect.error(getattr(error, "raw_msg", str(error)) + hint, error) from None
 
-    @mends("fakesnow.cursor:FakeSnowflakeCursor._transform_explode", _CLIENTS)
-    def _translate(self, explode: Callable[..., Any], cursor: Any, tree: Any) -> Any:
-        """DuckDB would read the real clock, and enforce the keys that Snowflake does not."""
-        return explode(cursor, dialect.adapt(tree) if hasattr(cursor._conn, "stand_in") else tree)
+    @mends("fakesnow.engine:Session._plan", _CLIENTS)
+    def _translate(self, plan: Callable[..., Any], session: Any, tree: Any, *args: Any) -> Any:
+        """DuckDB would read the real clock, and take some statements to mean something else."""
+        return plan(session, dialect.adapt(tree) if hasattr(session, "stand_in") else tree, *args)

@@ -8,8 +8,7 @@ _CLOCKS = {
     "currenttimestamp": f"{_NOW}::timestamp_tz",
     "localtimestamp": f"{_NOW}::timestamp_tz",
     "currentdate": f"{_NOW}::date",
-    "currenttime": f"{_NOW}::timestamp_ntz::time",
-    "localtime": f"{_NOW}::timestamp_ntz::time",
+    **dict.fromkeys(["currenttime", "localtime"], f"split_part({_NOW}::timestamp_ntz::text, ' ', 2)::time"),
 }
 # The parser knows queries well, and other statements only in part.
 _PARTLY_KNOWN = (
@@ -42,7 +41,9 @@ def is_real(error: Exception, code: str) -> bool:
     if getattr(error, "errno", 0) == 1003 and not error.__cause__:
         return not re.match(rf"(?i)({_PARTLY_KNOWN})\b", code)
     text = str(error).partition("\n")[0]
-    return bool(_REAL_ERRORS.search(text)) and not re.search(r"Function with|not implemented|No function", text)
+    return bool(_REAL_ERRORS.search(text)) and not re.search(
+        r"Function with|not implemented|Unimplemented|No function", text
+    )
 
 
 def error(message: str, like: Exception | None = None) -> Exception:
@@ -68,18 +69,6 @@ def adapt(tree: Any) -> Any:
             tree.sql("duckdb", unsupported_level=ErrorLevel.RAISE)
         except Exception as unsupported:
             raise NotImplementedError(str(unsupported)) from None
-    for key in list(
-        tree.find_all(
-            exp.PrimaryKey, exp.ForeignKey, exp.PrimaryKeyColumnConstraint, exp.UniqueColumnConstraint, exp.Reference
-        )
-    ):
-        whole = key.find_ancestor(exp.AddConstraint, exp.Constraint, exp.ColumnConstraint, exp.ForeignKey) or key
-        if isinstance(key, exp.PrimaryKeyColumnConstraint):
-            key.replace(exp.NotNullColumnConstraint())
-        elif isinstance(tree, exp.Alter) and not isinstance(whole, exp.ColumnConstraint):
-            return parse_one(DONE)
-        else:
-            whole.pop()
 
     def set_clock(node: Any) -> Any:
         is_bare_word = isinstance(node, exp.Column) and node.sql().lower() == "systimestamp"
