@@ -9,6 +9,7 @@ AIRFLOW_3 = __version__.startswith("3")
 if AIRFLOW_3:
     from airflow.providers.standard.operators.bash import BashOperator
     from airflow.providers.standard.operators.empty import EmptyOperator
+    from airflow.providers.standard.operators.latest_only import LatestOnlyOperator
     from airflow.providers.standard.operators.trigger_dagrun import TriggerDagRunOperator
     from airflow.providers.standard.sensors.external_task import ExternalTaskSensor
     from airflow.sdk import Asset
@@ -16,6 +17,7 @@ else:
     from airflow.datasets import Dataset as Asset
     from airflow.operators.bash import BashOperator
     from airflow.operators.empty import EmptyOperator
+    from airflow.operators.latest_only import LatestOnlyOperator
     from airflow.operators.trigger_dagrun import TriggerDagRunOperator
     from airflow.sensors.external_task import ExternalTaskSensor
 
@@ -26,6 +28,7 @@ __all__ = [
     "BashOperator",
     "EmptyOperator",
     "ExternalTaskSensor",
+    "LatestOnlyOperator",
     "Param",
     "TriggerDagRunOperator",
     "Variable",

@@ -231,3 +231,32 @@ def test_object_storage_starts_empty_in_each_test(repo):
     repo.next_test()
 
     assert [*seen, repo.run("store")["write"].output] == [False, True, False]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize(("method", "state"), [("fork", "success"), ("forkserver", "failed"), ("spawn", "failed")])
+def test_only_a_fork_can_call_a_function_of_the_dags_own_file(repo, method, state):
+    repo.write("dags/doubling.py", "def twice(n): return 2 * n")
+    repo.dag(
+        "pooled",
+        f"""
+        import multiprocessing
+        from doubling import twice
+
+        def thrice(n):
+            return 3 * n
+
+        def in_a_pool(name):
+            with multiprocessing.get_context({method!r}).Pool(1) as pool:
+                return pool.apply(globals()[name], [1])
+
+        with DAG("pooled", schedule=None):
+            for name in ("twice", "thrice"):
+                task(in_a_pool, task_id=name)(name)
+        """,
+    )
+
+    run = repo.run("pooled", check=False)
+
+    assert (run["twice"].output, run["thrice"].state) == (2, state)
+    assert ("from the DAG's own file" in str(run["thrice"].error)) == (state == "failed")

@@ -2,16 +2,19 @@
 
 import random
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
 from airflow.timetables.interval import CronDataIntervalTimetable
 from airflow.timetables.trigger import CronTriggerTimetable
 from building import (
+    AIRFLOW_3,
     HOUR,
     START,
     Asset,
     ExternalTaskSensor,
+    LatestOnlyOperator,
     TriggerDagRunOperator,
     boom,
     dag_of,
@@ -297,3 +300,17 @@ def test_the_command_plays_a_span_or_a_backfill(repo):
     assert "3 runs, and none failed" in span.stdout
     assert "2/" in span.stdout  # The progress bar.
     assert "in its run for 2025-02-02 00:00, failed in 'it'" in backfill.stdout
+
+
+def test_no_date_of_a_backfill_is_the_latest(run_backfill):
+    with new_dag(schedule="@daily") as dag:
+        LatestOnlyOperator(task_id="latest") >> done()()
+
+    assert [run["done"].state for run in run_backfill(dag, "2025-01-01", "2025-01-02")] == ["skipped"] * 2
+
+
+def test_a_backfill_past_the_end_date_runs_only_on_airflow_3(run_backfill):
+    dag = dag_of(nothing, {"schedule": "@daily", "end_date": START})
+
+    with nullcontext() if AIRFLOW_3 else pytest.raises(DagtestError, match="never finishes this backfill"):
+        assert len(run_backfill(dag, "2025-01-01", "2025-01-02")) == 2

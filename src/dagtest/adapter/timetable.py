@@ -75,10 +75,11 @@ def plan_run(
 
 
 def after_backfill(dag: Any, last: Any) -> Any:
-    """A moment at which every run up to the logical date `last` is due."""
+    """A moment at which every run up to the logical date `last` lies in the past, since a later one is due."""
     from airflow.timetables.base import TimeRestriction
 
-    info = _next_info(core_timetable(dag), None, TimeRestriction(last, None, catchup=True))
+    later = TimeRestriction(last + timedelta(seconds=1), None, catchup=True)
+    info = _next_info(core_timetable(dag), None, later)
     return max(last, info.run_after if info else last) + timedelta(seconds=1)
 
 

@@ -64,6 +64,7 @@ class Worker(ABC):
         if task:
             self.caller = Caller(task.name, task.task_id, emails=task.result.emails)
         self.ti: Any = None  # Airflow 2's task instance, as this worker holds it.
+        self.has_spawned = False  # Whether multiprocessing has started a new Python for it.
         self._contexts: list[Any] = []
 
     @staticmethod

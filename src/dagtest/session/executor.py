@@ -12,6 +12,7 @@ from dagtest.adapter import logs
 from dagtest.adapter.overrides import Overrides
 from dagtest.adapter.protocol import Scheduler
 from dagtest.adapter.serving import is_serving, serving
+from dagtest.adapter.spawning import SPAWNING
 from dagtest.adapter.structure import arguments, file_of
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
 from dagtest.errors import DagtestError, RunFailed
@@ -53,6 +54,7 @@ class FiberExecutor:
         self._worker_class = worker_class
         with worker_class.patches(self, scheduler) as undo:
             undo.enter_context(scheduler.shortcuts())
+            undo.enter_context(SPAWNING.apply(self))
             undo.enter_context(logs.captured(self._log, echo=self._echo))
             undo.enter_context(leftovers_ended())
             undo.callback(self.fibers.kill_all)

@@ -9,6 +9,7 @@ from airflow.utils.types import DagRunType
 
 from dagtest.adapter.scheduler import BaseScheduler
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
+from dagtest.errors import DagtestError
 from dagtest.results import FAILED_STATES, RunPlan
 
 CHECK_SLAS = object()
@@ -33,6 +34,11 @@ class Scheduler2(BaseScheduler):
         return [str(task.result.error)]
 
     def _start_backfill(self, dag: Any, infos: list[Any], conf: Any) -> None:
+        for task in (each for each in dag.tasks if each.end_date and each.end_date < infos[-1].logical_date):
+            raise DagtestError(
+                f"Airflow 2 never finishes this backfill of DAG {dag.dag_id!r}: it schedules task {task.task_id!r} "
+                f"after its end_date, {task.end_date}, and then does not run it."
+            )
         self._backfill = dag, infos, conf
         self.start_runs(datetime.now(UTC))
 
