@@ -5,7 +5,7 @@ from collections import Counter
 from datetime import timedelta
 
 import pytest
-from building import AIRFLOW_3, HOUR, START, EmptyOperator, dag_of, new_dag, task
+from building import AIRFLOW_3, HOUR, START, Asset, EmptyOperator, dag_of, new_dag, task
 from sqlalchemy import event
 
 from dagtest.session.session import Session
@@ -80,6 +80,15 @@ def test_a_span_and_a_clear_are_the_same_without_shortcuts(run_span, monkeypatch
     monkeypatch.setenv("DAGTEST_SHORTCUTS", "off")
 
     assert play(run_span, seed) == quick
+
+
+@pytest.mark.parametrize("shortcuts", ["on", "off"])
+def test_an_asset_whose_uri_is_taken_fails_its_task_on_airflow_3(run_dag, monkeypatch, shortcuts):
+    monkeypatch.setenv("DAGTEST_SHORTCUTS", shortcuts)
+    names = [{"name": name} if AIRFLOW_3 else {} for name in ("first", "second")]
+    dags = [dag_of(lambda: 1, {"dag_id": f"d{n}"}, outlets=[Asset(uri="x://a", **names[n])]) for n in (0, 1)]
+
+    assert [run_dag(dag, check=False).state for dag in dags] == ["success", "failed" if AIRFLOW_3 else "success"]
 
 
 def test_a_later_run_of_a_span_builds_few_statements(run_span):

@@ -165,6 +165,13 @@ class Shortcuts:
         else:
             reschedule(operations, attempt, message)
 
+    @speeds_up(_request("TaskInstanceOperations.validate_inlets_and_outlets"), REQUESTS)
+    def _validate_assets(self, validate: Any, *args: Any, **options: Any) -> Any:
+        """An asset is inactive only if another has its name or its URI."""
+        if self._workers.database.has("asset WHERE (name, uri) NOT IN (SELECT name, uri FROM asset_active)"):
+            return validate(*args, **options)
+        return client.InactiveAssetsResponse(inactive_assets=[])
+
     def _leave_worker(self, state: str, when: datetime) -> TrackedTask | None:
         """Gives the task, unless something else has set its state."""
         task, values = self._task, {"state": state, "end": stored_time(when)}
