@@ -13,7 +13,8 @@ from dagtest.scrubbing import secrets
 from dagtest.scrubbing.secrets import REDACTED, could_be_token, is_secret_field, is_secret_setting, looks_random
 
 _NAME = r"(?<![\w.%-])(?P<name>[A-Za-z_][\w.%\[\]-]{0,80}+)"
-_QUOTED = r"""(?P<quote>\\?["'])(?P<value>(?:(?!(?P=quote))(?:\\.|[^\\\n])){1,8192}+)(?P=quote)"""
+# Before Python 3.11.5, a possessive group with a lookahead in it misses matches, unless it ends in `|(?!)`.
+_QUOTED = r"""(?P<quote>\\?["'])(?P<value>(?:(?!(?P=quote))(?:\\.|[^\\\n])|(?!)){1,8192}+)(?P=quote)"""
 _QUERY_FIELD = re.compile(rf"""(?:[?&#]|&amp;|\A(?=\S*\Z)){_NAME}=(?P<value>[^\s&#"'<>\\?]*[^\s&#"'<>\\?),.:;])""")
 # Each finds a name and a value. The name decides whether the value is a secret.
 _FIELDS = [
