@@ -158,3 +158,21 @@ def test_a_plain_dag_needs_no_slow_library(repo):
     done = repo.pytest()
 
     assert done.returncode == 0, done.stdout
+
+
+def test_the_first_request_may_be_for_any_route(repo):
+    repo.dag("one", "with DAG('one'): task(lambda n: n, task_id='b').expand(n=task(lambda: [1], task_id='a')())")
+    repo.write(
+        "test_it.py",
+        """
+        from dagtest.adapter.v3.api import server
+        from dagtest.versions import since
+        def test_it(run_dag):
+            run_dag("one")
+            assert not (since(3) and server().fallbacks)
+        """,
+    )
+
+    done = repo.pytest()
+
+    assert done.returncode == 0, done.stdout

@@ -51,6 +51,8 @@ class Routes:
     def find(self, method: str, path: str) -> tuple[Route, dict[str, str]] | None:
         """The route with its path's values. None also if Airflow declares its routes in a new way."""
         try:
+            if self._prefixes:  # Some of the others can be imported only after this one.
+                self._of("/task-instances", "task_instances")
             for prefix, name in self._prefixes:
                 for route in self._of(prefix, name) if prefix and path.startswith(prefix) else []:
                     if match := route.match(method, path):
