@@ -1,12 +1,10 @@
 """A worker runs a DAG's file under a made-up name, so a new Python that a task starts cannot import it."""
 
 import pickle
-import sys
-from pathlib import Path
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from dagtest.adapter.structure import file_of
+from dagtest.adapter.structure import defining_file, file_of
 from dagtest.patching import PatchGroup, mends
 
 if TYPE_CHECKING:  # It imports Airflow.
@@ -28,7 +26,7 @@ def _refuse_own_code(workers: "Workers", _: None, pickler: Any, sent: Any) -> An
     """Here the child could import it. On a deployment it dies, and a Pool then waits for good."""
     worker = workers.current
     if worker and worker.has_spawned and isinstance(sent, FunctionType | type):
-        file = Path(getattr(sys.modules.get(sent.__module__), "__file__", None) or "/").resolve()
+        file = defining_file(sent)
         if file == file_of(worker.run.dag) and file.is_relative_to(workers.dags_folder):
             raise pickle.PicklingError(
                 f"A worker's child process cannot import {sent.__qualname__} from the DAG's own file, unless it is a "

@@ -1,6 +1,7 @@
 """A DAG's tasks, edges and schedule, as plain data."""
 
 import functools
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,11 @@ def is_mapped_operator(task: Any) -> bool:
 
 def file_of(dag: Any) -> Path:
     return _real_path(dag.fileloc)
+
+
+def defining_file(code: Any) -> Path:
+    """Of a function or a class. The root folder, if its module has no file."""
+    return _real_path(getattr(sys.modules.get(code.__module__), "__file__", None) or "/")
 
 
 @functools.lru_cache(maxsize=1024)

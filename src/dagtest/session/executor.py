@@ -2,7 +2,6 @@
 
 import re
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +12,7 @@ from dagtest.adapter.overrides import Overrides
 from dagtest.adapter.protocol import Scheduler
 from dagtest.adapter.serving import is_serving, serving
 from dagtest.adapter.spawning import SPAWNING
-from dagtest.adapter.structure import arguments, file_of
+from dagtest.adapter.structure import arguments, defining_file, file_of
 from dagtest.adapter.tracked import TrackedRun, TrackedTask
 from dagtest.errors import DagtestError, RunFailed
 from dagtest.parsing.module_record import ModuleRecord
@@ -101,7 +100,7 @@ class FiberExecutor:
         self._sandbox.services.stubbed(operator, context)
 
     def refuse_unimportable(self, kind: type, path: str, run: TrackedRun) -> None:
-        file = Path(getattr(sys.modules.get(kind.__module__), "__file__", None) or "/").resolve()
+        file = defining_file(kind)
         if not file.is_relative_to(self.dags_folder):
             return
         # A worker runs a DAG's file under a made-up name, so a path that is built from `__name__` leads nowhere.

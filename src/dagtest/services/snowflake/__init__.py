@@ -43,9 +43,8 @@ def _refuse_missing(_: Any, __: Any, fake: Any, name: str) -> Any:
     is_cursor = "_session" in vars(fake)
     kind = real.cursor.SnowflakeCursor if is_cursor else real.connection.SnowflakeConnection
     is_method = name[0] != "_" and callable(getattr(kind, name, None))
-    if (is_method or name == "_session_parameters") and "stand_in" in vars(
-        fake._session if is_cursor else fake.session
-    ):
+    session = vars(fake).get("_session" if is_cursor else "session")
+    if (is_method or name == "_session_parameters") and hasattr(session, "stand_in"):
         raise _cannot(f"serve the connector's `{name}`" if is_method else "run Snowpark")
     raise AttributeError(name)
 
@@ -197,10 +196,10 @@ class Snowflake(SqlService):
     def _execute_many(self, execute: Callable[..., Any], cursor: Any, command: str, *args: Any, **options: Any) -> Any:
         """It does not go through `execute`."""
         call = functools.partial(execute, cursor, command, *args, **options)
-        for statement in split(command, self.dialect) if hasattr(cursor._session, "stand_in") else ():
-            self.note(statement)
-            return self._guarded(cursor._session, statement.code, call)
-        return call()
+        if not hasattr(cursor._session, "stand_in") or not (statements := list(split(command, self.dialect))):
+            return call()
+        self.note(statements[0])
+        return self._guarded(cursor._session, statements[0].code, call)
 
     def _guarded(self, session: Any, code: str, run: Callable[[], Any]) -> Any:
         try:
